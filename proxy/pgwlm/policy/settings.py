@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 Network = IPv4Network | IPv6Network
+HistoryText = Literal["normalized", "full", "none"]
 
 
 class Address(NamedTuple):
@@ -48,6 +49,7 @@ class Settings:
     cancel_grace: float = 3.0
     drain_timeout: float = 25.0
     history_days: float = 7.0
+    history_text: HistoryText = "normalized"
 
     fleet: str | None = None
     replica: tuple[str, ...] = field(default=(), repr=False)
