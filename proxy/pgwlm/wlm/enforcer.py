@@ -99,7 +99,7 @@ class Enforcer:
 
     def hop(self, query: Query, target: QueueState, now: float) -> str:
         """Move a running query. Returns how, in the words of the rule log."""
-        if self._scheduler.has_room(target, query, now) or target.observe:
+        if query.supervised or self._scheduler.has_room(target, query, now) or target.observe:
             self._scheduler.move(query, target, now)
             return "hop(reassign)"
         if query.moving_to is not None:

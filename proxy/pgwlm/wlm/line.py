@@ -15,10 +15,11 @@ from pgwlm.wlm.query import Query
 
 ROUNDS_PER_LEVEL: Final = 4.0
 URGENT_ROUNDS: Final = 16.0
+HURRIED_ROUNDS: Final = 1e6
 MOST_PASSED_SECONDS: Final = 1200.0
 _SLACK: Final = 64  # stale heap entries that are tolerated beyond the live ones
 
-FlowKey = tuple[str, str, str, float, bool]
+FlowKey = tuple[str, str, str, float, float]
 Entry = tuple[float, int, "Flow"]
 
 
@@ -57,11 +58,11 @@ class Line:
     def join(self, query: Query, predicted: float) -> Place:
         """With `predicted` seconds, shorter queries go first; pass 0 for order of arrival."""
         end_user = query.statement.tags.get("user", "")
-        key = (query.queue_name, query.user, end_user, query.priority, query.urgent)
+        bonus = HURRIED_ROUNDS if query.hurried else URGENT_ROUNDS if query.urgent else 0.0
+        key = (query.queue_name, query.user, end_user, query.priority, bonus)
         flow = self._flows.get(key)
         if flow is None:
-            head_start = ROUNDS_PER_LEVEL * levels(query.priority)
-            head_start += URGENT_ROUNDS if query.urgent else 0.0
+            head_start = ROUNDS_PER_LEVEL * levels(query.priority) + bonus
             flow = self._flows[key] = Flow(key, head_start, self._round)
         place = Place(query, self, flow, predicted)
         self._tickets += 1

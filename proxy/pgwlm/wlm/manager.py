@@ -34,7 +34,7 @@ from pgwlm.wlm.queue import NO_LIMIT, QueueState
 from pgwlm.wlm.router import SUPERUSER_QUEUE
 from pgwlm.wlm.routing import Routing
 from pgwlm.wlm.scaling import Scaling
-from pgwlm.wlm.scheduler import LANE_NAME, Scheduler
+from pgwlm.wlm.scheduler import LANE_NAME, Scheduler, assign
 
 STALL_SECONDS: Final = 2.0  # a query that waits this long on its client lends out its slot
 HOUSEKEEPING_SECONDS: Final = 0.1
@@ -121,6 +121,35 @@ class WorkloadManager:
         self.deliver()
         return None
 
+    def hurry(self, query: Query, now: float) -> None:
+        """Put a waiting query at the very front of its line."""
+        if query.state == WAITING and query.home is not None:
+            query.hurried = True
+            self.scheduler.reorder(query)
+            self.dispatch(query.home, now)
+
+    def has_rules_for(self, client: Client) -> bool:
+        """Whether `supervise` would have anything to watch for."""
+        last = client.query
+        return last is not None and last.rules is not None and len(last.rules.watches) > 0
+
+    def supervise(self, query: Query, now: float) -> None:
+        """Start a COMMIT without a slot, under the rules of its client's last statement."""
+        last = query.client.query
+        if last is None or last.home is None or last.home.retired:
+            self.routing.route(query)
+        else:
+            assign(query, last.home)
+            query.route, query.reason, query.priority = last.route, last.reason, last.priority
+            query.rules, query.left_queues = last.rules, last.left_queues
+        assert query.rules is not None
+        query.client.query = query
+        query.supervised = True
+        query.state = RUNNING
+        query.started_at = query.since = now
+        query.due = now + query.rules.first_check
+        self.live[query] = None
+
     def run_on_replica(self, query: Query, url: str, pid: int, now: float) -> None:
         """A waiting query starts, with no slot of its queue's."""
         home = self.scheduler.withdraw(query, now)
@@ -171,6 +200,8 @@ class WorkloadManager:
         query.ended_at = now
         if query.unsettled is not None:
             self.enforcer.settle(query, outcome == ABORTED)
+        if query.supervised and not (query.fired or query.stays):
+            return
         home = query.home
         assert home is not None
         home.outcomes[outcome] += 1
@@ -180,6 +211,7 @@ class WorkloadManager:
             if query.served_by == "replica":
                 home.scaled += 1
             learns = (self._predicting or query.profile is not None) and not query.served_by
+            learns = learns and not query.supervised
             if learns and self.scheduler.predictor.ran(query, query.ran, outcome == COMPLETED):
                 self.scheduler.reconsider(query, now)
         self.journal.finished(query, now)

@@ -188,6 +188,8 @@ class Query:
         self.place: Place | None = None
         self.shortcut: Place | None = None
         self.urgent = False
+        self.hurried = False  # its client has left, so it goes to the very front
+        self.supervised = False  # it is watched by rules, but takes no slot
         self.over_limit = False  # admitted because it holds a lock that a running query needs
         self.lent = False
         self.noticed = False

@@ -177,7 +177,8 @@ class Scheduler:
         """Count a running query in another queue, whether or not there is room."""
         holder = self._occupancy.vacate(query) or self.uncount_on_replica(query)
         self.rehome(query, queue, now, False)
-        self._occupancy.occupy(query, queue)
+        if not query.supervised:
+            self._occupancy.occupy(query, queue)
         query.started_at = query.due = now
         if holder is not None:
             self.dispatch(holder, now)

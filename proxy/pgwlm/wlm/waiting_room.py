@@ -43,7 +43,7 @@ class WaitingRoom:
             waiters = profile.waiters = profile.waiters or OrderedDict()
             waiters[query] = None
         # Joining before leaving keeps its user's turn.
-        if place is None or home.auto or place.flow.priority != query.priority:
+        if place is None or home.auto or query.hurried or place.flow.priority != query.priority:
             length = query.predicted * (_OVERRUN_PENALTY if query.overran else 1.0)
             query.place = home.line.join(query, length if home.auto else 0.0)
             _give_up(place, False)
