@@ -5,7 +5,7 @@ import pytest
 from pgwlm.sql.classify import classify
 from pgwlm.sql.lexer import dialect_for
 from pgwlm.sql.purity import purity_query
-from pgwlm.sql.statement import CACHEABLE, IMPURE, PLAIN, PORTABLE, USER_FUNCTION
+from pgwlm.sql.statement import CACHEABLE, EFFECT_FREE, IMPURE, PLAIN, PORTABLE, USER_FUNCTION
 
 SCHEMA = """
 create type mood as enum ('sad', 'glad');
@@ -45,6 +45,7 @@ create view drawing as select nextval('counter');
 create view over_drawing as select * from (select 1 where exists (table drawing)) s;
 create view operating as select 'a' ### 'b' as n;
 create view locking as select * from customers for update;
+create view shuffled as select * from customers order by random();
 create view dated as select current_date;
 create view dated_by_text as select 'now'::text::timestamp;
 create view sampled as select * from customers tablesample system (50);
@@ -134,13 +135,20 @@ EXPECTED = {
         "create table copied as select * from totals",
         "select * into copied from totals",
     ],
+    EFFECT_FREE: [
+        "select random(), pg_sleep(1)",
+        "select clock_timestamp(), gen_random_uuid(), pg_total_relation_size('orders')",
+        "select * from shuffled",
+    ],
     IMPURE: [
         "select 1; select 2",
         "insert into scratch values (1)",
         "with gone as (delete from scratch returning a) select * from gone",
         "select * from customers for share",
         "copy customers to program 'true'",
-        "select random()",
+        "select random(), nextval('counter')",
+        "select setseed(0.5)",
+        "select pg_notify('a', 'b')",
         "select nextval('counter')",
         "select set_config('work_mem', '1MB', false)",
         "select pg_advisory_lock(1)",

@@ -9,7 +9,7 @@ import re
 from typing import Final
 
 from pgwlm.sql.lexer import names
-from pgwlm.sql.statement import IMPURE, PLAIN, PORTABLE, USER_FUNCTION
+from pgwlm.sql.statement import EFFECT_FREE, IMPURE, PLAIN, PORTABLE, USER_FUNCTION
 
 # STABLE only because they follow settings such as TimeZone, DateStyle and lc_monetary.
 _FOLLOW_SETTINGS: Final = names(
@@ -20,6 +20,18 @@ _FOLLOW_SETTINGS: Final = names(
     jsonb_build_object jsonb_object_agg jsonb_to_record jsonb_to_recordset length make_timestamptz
     money numeric overlaps quote_literal quote_nullable row_to_json time timestamp timestamptz
     timezone to_char to_date to_json to_jsonb to_number to_timestamp
+    """
+)
+
+# VOLATILE, but they change nothing that anyone could miss.
+_HARMLESS: Final = names(
+    """
+    array_sample array_shuffle clock_timestamp current_query currval gen_random_uuid lastval
+    pg_blocking_pids pg_current_wal_flush_lsn pg_current_wal_insert_lsn pg_current_wal_lsn
+    pg_database_size pg_indexes_size pg_is_in_recovery pg_last_wal_receive_lsn
+    pg_last_wal_replay_lsn pg_last_xact_replay_timestamp pg_lock_status pg_partition_ancestors
+    pg_partition_tree pg_relation_size pg_sequence_last_value pg_sleep_until pg_table_size
+    pg_tablespace_size pg_total_relation_size random random_normal timeofday uuidv4 uuidv7
     """
 )
 
@@ -124,6 +136,7 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
       SELECT CASE
         WHEN oid >= 16384 THEN {USER_FUNCTION}
         WHEN proname = ANY ('{{pg_sleep,pg_sleep_for}}') THEN {PORTABLE}
+        WHEN proname = ANY ('{{{",".join(sorted(_HARMLESS))}}}') THEN {EFFECT_FREE}
         -- These STABLE ones run the views or the checks that their arguments name.
         WHEN provolatile = 'v' OR proname ~ '_to_xml|^pg_input_|^(array|domain|range|record)_in$'
           THEN {IMPURE}

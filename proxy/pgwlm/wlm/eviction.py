@@ -6,7 +6,7 @@ statement fails or starves by it.
 
 from typing import Final
 
-from pgwlm.sql.statement import IMPURE, USER_FUNCTION
+from pgwlm.sql.statement import PLAIN, UNRESOLVED
 from pgwlm.wlm.priority import CRITICAL, OUTRANKS
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.scheduler import Scheduler
@@ -76,7 +76,7 @@ def _is_restartable(query: Query) -> bool:
     assert query.home is not None
     if query.home.observe or query.moving_to is not None or query.preparing:
         return False
-    return query.may_restart and query.purity not in (IMPURE, USER_FUNCTION) and query.rows == 0
+    return query.may_restart and not UNRESOLVED < query.purity < PLAIN and query.rows == 0
 
 
 def _restart(query: Query) -> None:
