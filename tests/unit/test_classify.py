@@ -124,6 +124,13 @@ def test_names_of_cursors_and_prepared_statements():
         "select * from information_schema.columns c join (pg_class r join pg_am on true) on true",
         "select count(*) from stl_wlm_query where x > dateadd(day, -1, getdate())",
         "with a as (select 1), b (n) as materialized (table a) select from b, generate_series(1,9)",
+        """select table_name from information_schema.tables where table_schema in (
+             select trim(s[i]) from generate_series(
+               array_lower(string_to_array(current_setting('search_path'), ','), 1),
+               array_upper(string_to_array(current_setting('search_path'), ','), 1)) as i,
+             string_to_array(current_setting('search_path'), ',') s)""",
+        "select 1 from information_schema.columns where table_name = (parse_ident('a.b'))[2]",
+        "select generate_series(1, pg_catalog.array_upper(pg_catalog.current_schemas(false), 1))",
     ],
 )
 def test_light(sql):
@@ -149,6 +156,11 @@ def test_light(sql):
         "select count(*) from generate_series(1, 9e9)",
         "select count(*) from generate_series(1, $1)",
         "select count(*) from generate_series(1, 999 * 999 * 999)",
+        "select count(*) from generate_series(1, power(999, 3)::int)",
+        "select count(*) from generate_series(1, array_upper('[99999999:99999999]={1}'::int[], 1))",
+        "select count(*) from generate_series(1, (string_to_array('99999999', ','))[1]::int)",
+        "select generate_series(cardinality(string_to_array('a', ',')), 99999999)",
+        "select generate_series(1, cardinality(string_to_array(generate_series(1, 9e9), ',')))",
         "with t as (select * from t) select * from t",
         "select * from (with t as (select 1) table t) s, t",
         "with recursive r (n) as (select 1 union select n + 1 from r) table r",

@@ -17,6 +17,7 @@ _AFTER_FROM: Final = frozenset(
 )
 _SERIES_PUNCTUATION: Final = frozenset({"(", ")", "[", "]", ",", ".", "::", "-", "+"})
 _MAX_SERIES_DIGITS: Final = 3
+_ARRAY_SIZES: Final = frozenset({"array_length", "array_lower", "array_upper", "cardinality"})
 
 
 class _Level:
@@ -39,6 +40,7 @@ class _Walk:
         self._outer: list[_Level] = []
         self._with_queries: set[str] = set()
         self._series_depth = 0
+        self._list_depth = 0  # of a split text whose number of parts bounds a series
         self._recursive = False
         self._names_catalog = False
 
@@ -46,7 +48,7 @@ class _Walk:
         words = self._tokens.words
         for at in range(start, end):
             word = words[at]
-            if self._series_depth and not self._is_small_bound(at):
+            if self._series_depth and not self._list_depth and not self._is_small_bound(at):
                 return False
             if word == "(" or word == "[":
                 self._outer.append(self._level)
@@ -67,6 +69,8 @@ class _Walk:
         self._with_queries.difference_update(self._level.defined)
         if self._series_depth == depth:
             self._series_depth = 0
+        if self._list_depth == depth:
+            self._list_depth = 0
         if depth:
             self._level = self._outer.pop()
 
@@ -152,8 +156,9 @@ class _Walk:
         if tokens.word(at - 1) == "." and tokens.name(at - 2) not in _SCHEMAS:
             return False
         if name == "generate_series":
-            self._series_depth = self._series_depth or len(self._outer) + 1
-            return True
+            nested = self._series_depth > 0
+            self._series_depth = len(self._outer) + 1
+            return not nested
         return (
             name in CHEAP_FUNCTIONS
             or name in SYSTEM_FUNCTIONS
@@ -161,10 +166,17 @@ class _Walk:
         )
 
     def _is_small_bound(self, at: int) -> bool:
-        word = self._tokens.word(at)
+        tokens = self._tokens
+        word = tokens.word(at)
         if word == NUMBER:
-            number = self._tokens.spelling(at)
+            number = tokens.spelling(at)
             return len(number) <= _MAX_SERIES_DIGITS and number.isdigit()
+        if is_name(word) and tokens.word(at + 1) == "(":
+            opening = at - (3 if tokens.word(at - 1) == "." else 1)
+            if tokens.word(opening) != "(" or tokens.word(opening - 1) not in _ARRAY_SIZES:
+                return word in _ARRAY_SIZES or word in SYNTAX_BEFORE_PARENTHESIS
+            if word == "string_to_array":
+                self._list_depth = len(self._outer) + 1
         return word in _SERIES_PUNCTUATION or is_name(word)
 
 

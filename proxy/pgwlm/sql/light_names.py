@@ -53,19 +53,19 @@ CHEAP_FUNCTIONS: Final = names(
     json_build_object json_object json_object_agg jsonb_agg jsonb_build_array jsonb_build_object
     jsonb_object_agg lag last_value lastval lead left len length listagg lower ltrim max md5 median
     min mod name now ntile nvl nvl2 obj_description octet_length oid oidvectortypes overlay
-    percent_rank percentile_cont percentile_disc pg_advisory_unlock pg_advisory_unlock_all
-    pg_advisory_unlock_shared pg_backend_pid pg_blocking_pids pg_cancel_backend pg_char_to_encoding
-    pg_client_encoding pg_column_is_updatable pg_conf_load_time pg_current_snapshot
-    pg_current_wal_flush_lsn pg_current_wal_insert_lsn pg_current_wal_lsn pg_current_xact_id
-    pg_current_xact_id_if_assigned pg_database_size pg_describe_object pg_encoding_max_length
-    pg_encoding_to_char pg_export_snapshot pg_has_role pg_identify_object
-    pg_index_column_has_property pg_index_has_property pg_indexam_has_property pg_indexes_size
-    pg_is_in_recovery pg_is_other_temp_schema pg_last_wal_receive_lsn pg_last_wal_replay_lsn
-    pg_last_xact_replay_timestamp pg_my_temp_schema pg_options_to_table pg_partition_ancestors
-    pg_partition_root pg_partition_tree pg_postmaster_start_time pg_relation_filenode
-    pg_relation_filepath pg_relation_is_publishable pg_relation_is_updatable pg_relation_size
-    pg_safe_snapshot_blocking_pids pg_sequence_last_value pg_show_all_settings pg_size_pretty
-    pg_table_size pg_tablespace_location pg_tablespace_size pg_terminate_backend
+    parse_ident percent_rank percentile_cont percentile_disc pg_advisory_unlock
+    pg_advisory_unlock_all pg_advisory_unlock_shared pg_backend_pid pg_blocking_pids
+    pg_cancel_backend pg_char_to_encoding pg_client_encoding pg_column_is_updatable
+    pg_conf_load_time pg_current_snapshot pg_current_wal_flush_lsn pg_current_wal_insert_lsn
+    pg_current_wal_lsn pg_current_xact_id pg_current_xact_id_if_assigned pg_database_size
+    pg_describe_object pg_encoding_max_length pg_encoding_to_char pg_export_snapshot pg_has_role
+    pg_identify_object pg_index_column_has_property pg_index_has_property pg_indexam_has_property
+    pg_indexes_size pg_is_in_recovery pg_is_other_temp_schema pg_last_wal_receive_lsn
+    pg_last_wal_replay_lsn pg_last_xact_replay_timestamp pg_my_temp_schema pg_options_to_table
+    pg_partition_ancestors pg_partition_root pg_partition_tree pg_postmaster_start_time
+    pg_relation_filenode pg_relation_filepath pg_relation_is_publishable pg_relation_is_updatable
+    pg_relation_size pg_safe_snapshot_blocking_pids pg_sequence_last_value pg_show_all_settings
+    pg_size_pretty pg_table_size pg_tablespace_location pg_tablespace_size pg_terminate_backend
     pg_total_relation_size pg_typeof pg_wal_lsn_diff position power quote_ident quote_literal
     quote_nullable rank regclass regexp_match regexp_matches regexp_replace regexp_split_to_array
     replace right round row_number row_to_json rtrim set_config shobj_description sign split_part
