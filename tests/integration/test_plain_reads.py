@@ -1,5 +1,7 @@
 """What the catalog says may be run again, run on a replica, or remembered."""
 
+import re
+
 import pytest
 
 from pgwlm.sql.classify import classify
@@ -63,8 +65,6 @@ create foreign table remote (a int) server far;
 create table parent (a int);
 create table child () inherits (parent);
 create foreign table grandchild () inherits (child) server far;
-create extension citext;
-create table people (email citext);
 create schema other;
 create view other.customers as select bump();
 create function other.lower(int) returns int language sql as $$ select bump() $$;
@@ -168,7 +168,6 @@ EXPECTED = {
         "select 1::ticket",
         "select * from tallies where n = '{1}'",
         "select abs(shade) from paints",
-        "select * from people where email = 'a'",
         "select table_to_xml('drawing', true, true, '')",
         "select * from bumping",
         "select * from over_drawing",
@@ -190,6 +189,12 @@ def level(connection, sql, encoding="utf-8", dialect=0):
     return IMPURE if query is None else max(IMPURE, int(connection.execute(query).fetchone()[0]))
 
 
+def answer(connection, sql):
+    with connection.transaction():
+        connection.execute("set transaction read only")
+        return int(connection.execute(purity_query(sql.encode(), 0)).fetchone()[0])
+
+
 @pytest.fixture
 def alice(db):
     db.execute(SCHEMA)
@@ -200,6 +205,62 @@ def test_each_read_gets_its_level(alice):
     alice.execute("create temp table mine (a int)")
     expected = {sql: wanted for wanted, texts in EXPECTED.items() for sql in texts}
     assert {sql: level(alice, sql) for sql in expected} == expected
+
+
+def test_an_extensions_functions_count_by_their_volatility(alice, db):
+    db.execute("""
+        create extension intarray; create extension pg_trgm; create extension citext;
+        create extension hstore; create extension cube; create extension tablefunc;
+        create table people (email citext primary key, tags int[], facts hstore, place cube);
+        create view nearby as select * from people where place <-> cube(1) < 2;
+        create view alike as select * from customers where name % 'a';
+        create function shout(citext) returns int immutable language sql as $$ select bump() $$;
+    """)
+    expected = {
+        "select id - 1, max(name) from customers where id = 1 group by 1": CACHEABLE,
+        "select facts -> 'a', facts::json, sort(tags) from people where email = 'a'": CACHEABLE,
+        "select similarity(name, 'a') from customers": CACHEABLE,
+        "select * from nearby order by email": CACHEABLE,
+        "select * from alike": PLAIN,  # % follows a setting
+        "select email, random() from people": EFFECT_FREE,
+        "select set_limit(0.5)": IMPURE,
+        "select * from crosstab('select 1, 1, bump()') as t (a int, b int)": USER_FUNCTION,
+        "select shout('a')": USER_FUNCTION,
+        "select * from operating": USER_FUNCTION,
+    }
+    assert {sql: answer(alice, sql) for sql in expected} == expected
+
+    db.execute("create cast (citext as int) with function shout as implicit")
+    assert answer(alice, "select abs(email) from people") == IMPURE
+
+
+@pytest.mark.parametrize("siblings", [3, 200])
+def test_a_special_partition_is_found_at_any_depth(alice, db, siblings):
+    db.execute("create table wide (a int) partition by list (a)")
+    for n in range(siblings):
+        db.execute(f"create table wide_{n} partition of wide for values in ({n})")
+    db.execute("create table rest partition of wide default partition by list (a)")
+    assert answer(alice, "table wide") == CACHEABLE
+    db.execute("create unlogged table fleeting partition of rest for values in (-1)")
+    assert answer(alice, "table wide") == PLAIN
+    db.execute("create foreign table away partition of rest for values in (-2) server far")
+    assert answer(alice, "table wide") == IMPURE
+    assert answer(alice, "table wide_1") == CACHEABLE
+
+
+def test_partitions_are_not_visited_one_by_one(alice, db):
+    db.execute("create table wide (a int) partition by list (a)")
+    for n in range(300):
+        db.execute(f"create table wide_{n} partition of wide for values in ({n})")
+    db.execute("analyze pg_class, pg_inherits")
+    explain = b"explain (analyze, costs off, timing off) " + purity_query(b"table wide", 0)
+    loops = re.findall(r"loops=(\d+)", str(alice.execute(explain).fetchall()))
+    assert max(map(int, loops)) < 50
+
+
+def test_the_question_holds_none_of_the_statements_constants():
+    query = purity_query(b"select f('hush', $x$hush$x$, 424242) /* hush */ from t", 0)
+    assert b"hush" not in query and b"424242" not in query
 
 
 def test_a_clock_word_changes_the_fingerprint_under_which_the_level_is_kept():

@@ -39,6 +39,27 @@ _HARMLESS: Final = names(
 _UNPORTABLE_TYPES: Final = "24|1033|1266|220[2-6]|3734|3769|4089|4096|4191"
 _DATE_AND_TIME_TYPES: Final = "1082|1083|1114|1115|1182|1183|1184|1185|3908|3910|3912"
 
+_CATALOGS: Final = {"pg_type": 1247, "pg_proc": 1255, "pg_cast": 2605, "pg_opclass": 2616}
+
+# Past this many children, one pass over pg_class costs less than a look at each.
+_MANY_CHILDREN: Final = 50
+
+
+def _in_extension(catalog: str, oid: str) -> str:
+    # OFFSET keeps the planner from also planning a hashed scan of all pg_depend.
+    return f"""EXISTS (SELECT FROM pg_catalog.pg_depend
+      WHERE classid = {_CATALOGS[catalog]} AND objid = {oid} AND deptype = 'e' OFFSET 0)"""
+
+
+def _may_occur(oid: str) -> str:
+    """An extension's type needs no column: its functions and operators make values of it."""
+    return f"({oid} < 16384 OR {oid} = ANY (oids) OR {_in_extension('pg_type', oid)})"
+
+
+_BY_VOLATILITY: Final = (
+    f"CASE WHEN provolatile = 'v' THEN {IMPURE} WHEN provolatile = 's' THEN {PLAIN} END"
+)
+
 _QUERY: Final = f"""
 -- The planner prices the walk so high that JIT would spend seconds compiling it, and one statement
 -- cannot turn JIT off. So this first branch promises many rows and gives none, and LIMIT 1 then
@@ -68,6 +89,14 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
   UNION ALL
   SELECT oprcode FROM pg_catalog.pg_operator, schemas
   WHERE oid >= 16384 AND oprname = ANY (<operators>) AND oprnamespace = ANY (oids)
+), specials(special, ancestor) AS (
+  -- The tables that lower a level, each with all that it is part of. Run only for a crowd.
+  SELECT oid, oid FROM pg_catalog.pg_class
+  WHERE (relpersistence <> 'p' OR relkind = 'f' OR relam >= 16384) AND relkind = ANY ('{{r,f}}')
+  UNION
+  SELECT special, pg_catalog.unnest(ARRAY(
+    SELECT inhparent FROM pg_catalog.pg_inherits WHERE inhrelid = ancestor))
+  FROM specials
 ), reached(kind, id) AS (
   SELECT 'relation', oid FROM pg_catalog.pg_class, schemas
   WHERE relname = ANY (<names>) AND relnamespace = ANY (oids) AND relkind <> ALL ('{{i,I,c}}')
@@ -75,26 +104,35 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
   SELECT 'type', oid FROM pg_catalog.pg_type, schemas
   WHERE typname = ANY (<names>) AND typnamespace = ANY (oids)
   UNION
-  -- An extension's immutable overloads, such as = for citext, matter only where its type is
-  -- reached, and that is impure by itself.
-  SELECT 'function', oid FROM candidates c WHERE (
-    SELECT NOT (provolatile = 'i' AND EXISTS (
-        SELECT FROM pg_catalog.pg_type t
-        WHERE t.oid = ANY (proargtypes) AND t.oid >= 16384
-          AND typtype = 'b' AND typcategory <> 'A'))
-      -- Built-in overloads for timetz likewise; those for "internal" cannot be called.
-      AND (p.oid >= 16384 OR (1266 <> ALL (proargtypes) AND 2281 <> ALL (proargtypes)))
+  -- Built-in overloads for timetz matter only where that type is reached, and those for
+  -- "internal" cannot be called.
+  SELECT 'function', oid FROM candidates c WHERE oid >= 16384 OR (
+    SELECT 1266 <> ALL (proargtypes) AND 2281 <> ALL (proargtypes)
     FROM pg_catalog.pg_proc p WHERE p.oid = c.oid)
   UNION
   SELECT next.* FROM reached, LATERAL (
-    SELECT 'child', inhrelid FROM pg_catalog.pg_inherits
-    WHERE kind = ANY ('{{relation,child}}') AND inhparent = id
+    SELECT CASE WHEN many THEN 'crowd' ELSE 'child' END, CASE WHEN many THEN id ELSE child END
+    FROM (
+      -- A range, because with = the planner reads all pg_inherits if one parent owns most of it.
+      SELECT ARRAY(SELECT inhrelid FROM pg_catalog.pg_inherits
+        WHERE inhparent >= id AND id >= inhparent ORDER BY inhparent LIMIT {_MANY_CHILDREN})
+      WHERE kind = ANY ('{{relation,child}}') OFFSET 0) found(children),
+      LATERAL (SELECT pg_catalog.cardinality(children) = {_MANY_CHILDREN}) size(many),
+      pg_catalog.unnest(children) child
+    UNION ALL
+    SELECT 'child', special FROM specials WHERE kind = 'crowd' AND ancestor = id
     UNION ALL
     SELECT 'type', reltype FROM pg_catalog.pg_class WHERE kind = 'relation' AND oid = id
     UNION ALL
     SELECT 'type', pg_catalog.unnest(ARRAY[typbasetype, typelem, typarray] || ARRAY(
       SELECT atttypid FROM pg_catalog.pg_attribute WHERE attrelid = typrelid AND attnum > 0))
     FROM pg_catalog.pg_type WHERE kind = 'type' AND id >= 16384 AND oid = id
+    UNION ALL
+    SELECT 'function', pg_catalog.unnest(ARRAY[typinput, typoutput]::pg_catalog.oid[])
+    FROM pg_catalog.pg_type
+    WHERE kind = 'type' AND id >= 16384 AND oid = id AND typinput::pg_catalog.oid >= 16384
+    UNION ALL
+    SELECT 'function', oprcode FROM pg_catalog.pg_operator WHERE kind = 'operator' AND oid = id
     UNION ALL
     SELECT 'view', oid FROM pg_catalog.pg_rewrite
     WHERE kind = 'relation' AND ev_class = id AND rulename = '_RETURN'
@@ -122,19 +160,24 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
   SELECT CASE
     WHEN kind = ANY ('{{relation,child}}') THEN (
       SELECT CASE
-        WHEN relrowsecurity OR relkind = 'f' OR relam >= 16384 THEN {IMPURE}
+        -- A child's policies do not apply to a read of its parent.
+        WHEN (relrowsecurity AND kind = 'relation') OR relkind = 'f' OR relam >= 16384 THEN {IMPURE}
         WHEN oid < 16384 OR relpersistence <> 'p' OR relkind <> ALL ('{{r,p,v,m}}') THEN {PLAIN} END
       FROM pg_catalog.pg_class WHERE oid = id)
     WHEN kind = 'type' THEN (
       SELECT CASE
         WHEN oid >= 16384 AND typtype <> ALL ('{{c,d,e}}') AND typinput::pg_catalog.oid <> 750
-          THEN {IMPURE}  -- 750 is array_in
+          AND NOT {_in_extension("pg_type", "id")} THEN {IMPURE}  -- 750 is array_in
         WHEN oid::pg_catalog.text ~ '^({_UNPORTABLE_TYPES})$'
           OR typelem::pg_catalog.text ~ '^({_UNPORTABLE_TYPES})$' THEN {PLAIN} END
       FROM pg_catalog.pg_type WHERE oid = id)
     WHEN kind = 'function' THEN (
       SELECT CASE
-        WHEN oid >= 16384 THEN {USER_FUNCTION}
+        WHEN oid >= 16384 THEN CASE
+          WHEN NOT {_in_extension("pg_proc", "id")} THEN {USER_FUNCTION}
+          -- These STABLE ones run the SQL in their arguments.
+          WHEN proname ~ '^(crosstab.?|connectby|xpath_table)$' THEN {USER_FUNCTION}
+          ELSE {_BY_VOLATILITY} END
         WHEN proname = ANY ('{{pg_sleep,pg_sleep_for}}') THEN {PORTABLE}
         WHEN proname = ANY ('{{{",".join(sorted(_HARMLESS))}}}') THEN {EFFECT_FREE}
         -- These STABLE ones run the views or the checks that their arguments name.
@@ -144,7 +187,6 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
         WHEN provolatile = 's' AND proname <> ALL ('{{{",".join(sorted(_FOLLOW_SETTINGS))}}}')
           THEN {PLAIN} END
       FROM pg_catalog.pg_proc WHERE oid = id)
-    WHEN kind = 'operator' THEN {IMPURE}
     WHEN kind = ANY ('{{view,check}}') THEN (
       SELECT CASE
         WHEN pg_catalog.strpos(tree, 'ROWMARKCLAUSE') > 0 THEN {IMPURE}
@@ -157,14 +199,17 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
   FROM reached
   UNION ALL
   -- Casts and sort orders apply without being named.
-  SELECT {IMPURE} FROM pg_catalog.pg_cast, types
+  SELECT CASE WHEN NOT {_in_extension("pg_cast", "c.oid")} THEN {IMPURE}
+    WHEN (castsource < 16384 OR castsource = ANY (oids))
+      AND (casttarget < 16384 OR casttarget = ANY (oids))
+    THEN (SELECT {_BY_VOLATILITY} FROM pg_catalog.pg_proc WHERE oid = castfunc) END
+  FROM pg_catalog.pg_cast c, types
   WHERE oid >= 16384 AND (castfunc <> 0 OR castsource >= 16384 OR casttarget >= 16384)
-    AND (castsource < 16384 OR castsource = ANY (oids))
-    AND (casttarget < 16384 OR casttarget = ANY (oids))
+    AND {_may_occur("castsource")} AND {_may_occur("casttarget")}
   UNION ALL
-  SELECT {IMPURE} FROM pg_catalog.pg_opclass, types
+  SELECT {IMPURE} FROM pg_catalog.pg_opclass c, types
   WHERE oid >= 16384 AND opcdefault AND opcmethod = ANY ('{{403,405}}')  -- btree and hash
-    AND (opcintype < 16384 OR opcintype = ANY (oids))
+    AND NOT {_in_extension("pg_opclass", "c.oid")} AND {_may_occur("opcintype")}
   UNION ALL
   -- What is cast to a time may say 'now', unless every column of that name holds times.
   SELECT {PLAIN} FROM pg_catalog.unnest(<times>) operand
