@@ -4,15 +4,17 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Final
 
 from pgwlm.control.channel import Channel
-from pgwlm.control.connect import FAILURES, cause_of
+from pgwlm.control.connect import FAILURES
 from pgwlm.control.cpu_priority import CpuPriority
 from pgwlm.control.facts import Facts, find_access, read_facts
 from pgwlm.control.host import Host
+from pgwlm.control.reconnect import reconnecting
 from pgwlm.control.roles import RoleWatcher
 from pgwlm.control.sampler import FAST_INTERVAL, Sampler
 from pgwlm.control.sources import dead_rules, metric_sources
@@ -27,8 +29,6 @@ log = logging.getLogger(__name__)
 
 REFRESH_INTERVAL: Final = 1.0
 _QUIET_HOST_INTERVAL: Final = 30.0
-_FIRST_RETRY: Final = 0.1
-_LONGEST_RETRY: Final = 2.0
 _RENICE_INTERVAL: Final = 0.01
 
 _TERMINATE: Final = "SELECT pg_terminate_backend($1)"
@@ -118,41 +118,26 @@ class Monitor:
         return bool(rows and rows[0][0])
 
     async def _stay_connected(self) -> None:
-        delay, reported = _FIRST_RETRY, ""
-        while True:
-            watching = self._watching = asyncio.create_task(self._watch())
+        while True:  # a reload cancels the task, to begin again with the new settings
+            watching = asyncio.create_task(reconnecting(self._watch, _complaint, self._failed))
+            self._watching = watching
             try:
                 await asyncio.wait([watching])
             finally:
                 watching.cancel()
-                if self.connected:
-                    delay, reported = _FIRST_RETRY, ""
                 self._disconnect()
-            if watching.cancelled():  # by a reload
-                continue
-            self.failures += 1
-            self._contacted.set()
-            error = watching.exception()
-            assert error is not None
-            reason = cause_of(error)
-            if not isinstance(error, FAILURES):
-                log.error("the monitor failed, and starts again", exc_info=error)
-            elif reason != reported:
-                log.warning(
-                    "no control connection: %s. Clients carry on, with slots and time and row"
-                    " rules in force; trying again.",
-                    reason,
-                )
-            reported = reason
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _LONGEST_RETRY)
+
+    def _failed(self) -> None:
+        self._disconnect()
+        self.failures += 1
+        self._contacted.set()
 
     def _disconnect(self) -> None:
         self.connected = False
         self._channel = None
         self._cpu_priority.detach()
 
-    async def _watch(self) -> None:
+    async def _watch(self, connected: Callable[[], None]) -> None:
         channel = await Channel.open(self._settings.upstream)
         try:
             facts = await read_facts(channel)
@@ -162,6 +147,7 @@ class Monitor:
             if self._settings.cpu_priority:
                 await self._cpu_priority.attach(channel)
             self._channel, self.connected = channel, True
+            connected()
             self._contacted.set()
             major = facts.version // 10000
             log.info("control connection is up: PostgreSQL %d, cores: %d", major, self.cores)
@@ -251,6 +237,13 @@ class Monitor:
             if query.home is not None and _lacks_a_metric(query, now, fresh_since):
                 query.home.unmeasured += 1
                 self._unmeasured.add(query)
+
+
+def _complaint(cause: str) -> str:
+    return (
+        f"no control connection: {cause}. Clients carry on, with slots and time and row rules in"
+        " force; trying again."
+    )
 
 
 def _lacks_a_metric(query: Query, now: float, fresh_since: float) -> bool:

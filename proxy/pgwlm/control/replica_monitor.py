@@ -1,21 +1,17 @@
 """Samples the statements that run on replicas, so that every rule holds there too."""
 
 import asyncio
-import logging
-from typing import Final
+from collections.abc import Callable
+from functools import partial
 from urllib.parse import urlsplit
 
 from pgwlm.control.channel import Channel
-from pgwlm.control.connect import FAILURES, cause_of
 from pgwlm.control.facts import find_access, read_facts
+from pgwlm.control.reconnect import reconnecting
 from pgwlm.control.sampler import FAST_INTERVAL, Sampler
 from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.scaling import Replica
-
-log = logging.getLogger(__name__)
-
-_RETRY_SECONDS: Final = 2.0
 
 
 async def watch_replicas(manager: WorkloadManager) -> None:
@@ -32,20 +28,14 @@ async def watch_replicas(manager: WorkloadManager) -> None:
 
 
 async def _keep_watching(manager: WorkloadManager, replica: Replica) -> None:
-    reported = ""
-    while True:
-        try:
-            await _watch(manager, replica)
-        except FAILURES as error:
-            reason = cause_of(error)
-            if reason != reported:
-                where = urlsplit(replica.url).netloc.rpartition("@")[2]
-                log.warning("no control connection to replica %s: %s", where, reason)
-            reported = reason
-        await asyncio.sleep(_RETRY_SECONDS)
+    where = urlsplit(replica.url).netloc.rpartition("@")[2]
+    await reconnecting(
+        partial(_watch, manager, replica),
+        lambda cause: f"no control connection to replica {where}: {cause}",
+    )
 
 
-async def _watch(manager: WorkloadManager, replica: Replica) -> None:
+async def _watch(manager: WorkloadManager, replica: Replica, connected: Callable[[], None]) -> None:
     channel = await Channel.open(_control_url(replica.url, manager.settings.upstream))
     try:
         sampler = Sampler(manager, lambda _client: True, replica.url)
@@ -53,6 +43,7 @@ async def _watch(manager: WorkloadManager, replica: Replica) -> None:
         sampler.access = await find_access(channel, facts)
         sampler.cores = facts.cores(manager.settings.cores, None)
         sources = metric_sources(sampler.access)
+        connected()
         checked = None
         while True:
             if checked is not manager.policy:

@@ -8,9 +8,10 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from typing import Final
 
-from pgwlm.control.connect import FAILURES, cause_of
+from pgwlm.control.connect import FAILURES
 from pgwlm.control.fleet.cancels import Cancels
 from pgwlm.control.fleet.coordinator import (
     ABSENT_SECONDS,
@@ -20,6 +21,7 @@ from pgwlm.control.fleet.coordinator import (
     Peer,
 )
 from pgwlm.control.fleet.notice import Notice, encode
+from pgwlm.control.reconnect import reconnecting
 from pgwlm.policy.describe import describe
 from pgwlm.policy.model import Policy
 from pgwlm.relay.listener import Listener
@@ -29,8 +31,6 @@ from pgwlm.wlm.fleet import PERIOD, Fleet, Report, is_news
 log = logging.getLogger(__name__)
 
 CUT_OFF_SECONDS: Final = 2.0  # without an answer; a dropped connection is back sooner
-_FIRST_RETRY: Final = 0.05
-_LONGEST_RETRY: Final = 1.0
 
 
 class Member:
@@ -59,24 +59,14 @@ class Member:
 
     async def run(self) -> None:
         """Until `leave` is called. It joins again by itself after any failure."""
-        delay, reported = _FIRST_RETRY, ""
         self._expect_answer()
         try:
-            while not self._leaving:
-                try:
-                    await self._take_part()
-                except Exception as error:
-                    if self.connected:
-                        delay, reported = _FIRST_RETRY, ""
-                    reason = cause_of(error)
-                    if not isinstance(error, (*FAILURES, NotInstalledError)):
-                        log.exception("unhandled exception in the fleet")
-                    elif reason != reported:
-                        log.warning("no connection to the fleet's coordinator: %s", reason)
-                    reported, self.connected = reason, False
-                    self.contacted.set()
-                    await asyncio.sleep(delay)
-                    delay = min(2 * delay, _LONGEST_RETRY)
+            await reconnecting(
+                self._take_part,
+                lambda cause: f"no connection to the fleet's coordinator: {cause}",
+                self._failed,
+                (*FAILURES, NotInstalledError),
+            )
         finally:
             if self._watchdog is not None:
                 self._watchdog.cancel()
@@ -85,16 +75,22 @@ class Member:
         self._leaving = True
         self._woken.set()
 
-    async def _take_part(self) -> None:
+    def _failed(self) -> None:
+        self.connected = False
+        self.contacted.set()
+
+    async def _take_part(self, connected: Callable[[], None]) -> None:
+        if self._leaving:
+            return
         coordinator = await Coordinator.open(self.url, self.fleet_name, self._proxy, self._notified)
         try:
             self.cancels.secret = coordinator.secret
-            await self._keep_in_step(coordinator)
+            await self._keep_in_step(coordinator, connected)
             await coordinator.leave()
         finally:
             coordinator.close()
 
-    async def _keep_in_step(self, coordinator: Coordinator) -> None:
+    async def _keep_in_step(self, coordinator: Coordinator, connected: Callable[[], None]) -> None:
         last: Notice | None = None
         last_backends = None
         written_at = asked_at = time.monotonic()
@@ -127,6 +123,7 @@ class Member:
             # After a silence, the others may have removed this member's row.
             last_backends = backends if time.monotonic() < written_at + ABSENT_SECONDS else None
             last, written_at = notice, asked_at if beat else written_at
+            connected()
             self._note_joined()
 
     async def _sleep_until(self, when: float) -> None:
