@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from ssl import SSLError
 
+from pgwlm.relay import descriptors
 from pgwlm.relay.channel import Channel
 from pgwlm.relay.refusal import INVALID_AUTHORIZATION, ServerRefusal, unreachable
 from pgwlm.relay.upstream import Upstream
@@ -134,9 +135,12 @@ async def _first_request(
     except (OSError, ProtocolError) as error:
         if others and isinstance(error, SSLError):
             return await _first_request(upstream, startup, others)
+        if isinstance(error, OSError) and error.errno in descriptors.EXHAUSTED:
+            raise descriptors.refusal() from error
         raise unreachable(error) from error
     backend = Backend(upstream, channel)
     try:
+        descriptors.check_for_session(channel.transport)
         channel.write(startup.packet())
         return backend, await backend.next_request()
     except ServerRefusal as refusal:

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import logging
-import resource
+import socket
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,7 +13,8 @@ from typing import Any
 
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Address, Settings
-from pgwlm.relay import access
+from pgwlm.relay import access, descriptors
+from pgwlm.relay.acceptor import Acceptor, bind
 from pgwlm.relay.certificate import Certificate, load_certificate
 from pgwlm.relay.channel import Channel
 from pgwlm.relay.connection import Connection
@@ -35,6 +36,7 @@ from pgwlm.wire.startup import CancelRequest, Startup, UnsupportedProtocol
 log = logging.getLogger(__name__)
 
 MAX_ARRIVALS = 1024  # sockets that have not yet said what they want; the oldest makes room
+SILENCE_WHEN_SHORT = 0.1  # after this long, such a socket gives up a descriptor that is needed
 MAX_LOGINS = 1024
 CANCEL_REPLY_TIMEOUT = 2.0  # libpq blocks until its cancel socket closes
 LOG_INTERVAL = 10.0  # between two lines about one kind of refusal
@@ -68,20 +70,17 @@ class Listener:
         self.refused_logins: Counter[str] = Counter()
         self._settings = settings
         self._shared = shared
-        self._server: asyncio.Server | None = None
+        self._acceptor: Acceptor | None = None
         self._by_pid: dict[int, list[Connection]] = {}  # a restarted server reuses pids
         # Kept apart by whether the address is allowed, so that strangers displace only strangers.
-        self._arrivals: dict[bool, dict[_Task, Channel]] = {True: {}, False: {}}
+        self._arrivals: dict[bool, dict[_Task, Login]] = {True: {}, False: {}}
         self._logins: dict[_Task, Channel] = {}
         self._unfinished: set[asyncio.Future[None]] = set()  # tasks and sockets
         self._logged_at: dict[str, float] = {}
         self._server_checks_clients = True
 
     async def start(self) -> None:
-        # Each client takes two descriptors, and the usual soft limit is 1024.
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        descriptors.raise_limit()
         await self._listen(self._settings.listen)
         self.accepting = True
 
@@ -105,13 +104,13 @@ class Listener:
         for connection in self._all():
             connection.tell(connection.session.shut_down)
         await self._wait_for_all(self._settings.cancel_grace + 1)
-        if self._server:
-            self._server.close()
+        if self._acceptor:
+            self._acceptor.close()
         for connection in self._all():
             connection.abort()
         for arrivals in self._arrivals.values():
-            for client in arrivals.values():
-                client.abort()
+            for login in arrivals.values():
+                login.client.abort()
         await self._wait_for_all(0.1)
 
     async def cancel_session(self, pid: int, is_its_key: Callable[[bytes], bool]) -> bool:
@@ -140,18 +139,17 @@ class Listener:
 
     async def _listen(self, address: Address) -> None:
         try:
-            self._server = await asyncio.get_running_loop().create_server(
-                partial(Channel, self._arrived), address.host, address.port, backlog=4096
-            )
+            sockets = await bind(address)
         except OSError as error:
             raise ConfigError(
                 f"cannot listen on {address.host}:{address.port}: {error.strerror or error}. "
                 "Choose another address with --listen."
             ) from error
-        self.address = Address(*self._server.sockets[0].getsockname()[:2])
+        self._acceptor = Acceptor(sockets, self._accepted, self._short_of_descriptors)
+        self.address = Address(*sockets[0].getsockname()[:2])
 
     async def _move(self, address: Address) -> None:
-        old, previous = self._server, Address(self._settings.listen.host, self.address.port)
+        old, previous = self._acceptor, Address(self._settings.listen.host, self.address.port)
         overlaps = address.port == previous.port  # then the two may not be open at once
         if old and overlaps:
             old.close()
@@ -187,6 +185,28 @@ class Listener:
                 return
             await asyncio.wait(pending, timeout=left)
 
+    def _accepted(self, client: socket.socket) -> None:
+        async def open_channel() -> None:
+            loop = asyncio.get_running_loop()
+            with suppress(OSError):  # reset already
+                await loop.connect_accepted_socket(partial(Channel, self._arrived), client)
+
+        self.spawn(open_channel())
+
+    def _short_of_descriptors(self) -> None:
+        if self._may_log("descriptors"):
+            log.warning("%s", descriptors.refusal())
+        # A burst of clients that are about to speak is left alone.
+        overdue = time.monotonic() - SILENCE_WHEN_SHORT
+        for arrivals in (self._arrivals[False], self._arrivals[True]):
+            if arrivals and next(iter(arrivals.values())).arrived_at < overdue:
+                self._drop_oldest(arrivals)
+                return
+
+    def _drop_oldest(self, arrivals: dict[_Task, Login]) -> None:
+        arrivals.pop(next(iter(arrivals))).client.abort()
+        self.refused_logins["too_many_logins"] += 1
+
     def _arrived(self, client: Channel) -> None:
         if client.host is None:  # reset before it was accepted
             client.abort()
@@ -194,12 +214,11 @@ class Listener:
         visitor = access.Visitor.at(client.host, self._settings)
         arrivals = self._arrivals[visitor.allowed]
         if len(arrivals) >= MAX_ARRIVALS:
-            arrivals.pop(next(iter(arrivals))).abort()
-            self.refused_logins["too_many_logins"] += 1
-        task = self.spawn(self._serve(Login(client, visitor, self._certificate), arrivals))
-        arrivals[task] = client
+            self._drop_oldest(arrivals)
+        login = Login(client, visitor, self._certificate)
+        arrivals[self.spawn(self._serve(login, arrivals))] = login
 
-    async def _serve(self, login: Login, arrivals: dict[_Task, Channel]) -> None:
+    async def _serve(self, login: Login, arrivals: dict[_Task, Login]) -> None:
         task = asyncio.current_task()
         assert task is not None
         connection = None
@@ -238,6 +257,7 @@ class Listener:
         client, renamed = login.client, startup.renamed(WLM_SETTINGS)
         if client.ended:
             raise ConnectionResetError
+        descriptors.check_for_session(client.transport)
         startup = self._with_client_check(renamed)
         self._logins[task] = client
         client.on_end = lambda _: _abandon(task, self._logins)

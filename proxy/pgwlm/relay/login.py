@@ -1,5 +1,7 @@
 """A client's side of the login: encryption, the startup packet, and proving who it is."""
 
+import time
+
 from pgwlm.relay.access import Visitor, needs_password
 from pgwlm.relay.backend import Backend, log_in
 from pgwlm.relay.certificate import ALPN, Certificate
@@ -30,6 +32,7 @@ class Login:
     def __init__(self, client: Channel, visitor: Visitor, certificate: Certificate | None) -> None:
         self.client = client
         self.visitor = visitor
+        self.arrived_at = time.monotonic()
         self.credentials: Credentials | None = None  # only if the client gave us its password
         self.awaits_password = False
         self._certificate = certificate
