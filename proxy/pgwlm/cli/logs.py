@@ -2,10 +2,14 @@
 
 import json
 import logging
+import os
+import stat
 import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import cache
 
+from pgwlm.cli.log_writer import LogWriter
 from pgwlm.policy.settings import Settings
 from pgwlm.sql.masking import display_text
 from pgwlm.wlm.journal import Journal, RuleEvent
@@ -34,11 +38,24 @@ class _Formatter(logging.Formatter):
         return f"{line}\n{trace}" if trace else line
 
 
-def configure(settings: Settings) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(settings.log_format == "json"))
+@cache
+def _handler() -> logging.Handler:
+    # A file has no reader to wait for, and a line that is written at once survives a crash.
+    is_file = stat.S_ISREG(os.fstat(sys.stderr.fileno()).st_mode)
+    handler = logging.StreamHandler() if is_file else LogWriter(sys.stderr.fileno())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    return handler
+
+
+def configure(settings: Settings) -> None:
+    _handler().setFormatter(_Formatter(settings.log_format == "json"))
     logging.getLogger("pgwlm").setLevel(settings.log_level.upper())
+
+
+def dropped_lines() -> int:
+    handler = _handler()
+    return handler.dropped if isinstance(handler, LogWriter) else 0
 
 
 def log_let_through(journal: Journal) -> None:

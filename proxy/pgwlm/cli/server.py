@@ -5,18 +5,17 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
 from pgwlm.cli import logs
+from pgwlm.cli.configuration import Sources
 from pgwlm.control.fleet.membership import Membership
 from pgwlm.control.monitor import Monitor
 from pgwlm.control.replica_monitor import watch_replicas
 from pgwlm.control.store.store import Store
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.model import Policy
-from pgwlm.policy.settings import Settings
 from pgwlm.relay.listener import Listener, prepare
 from pgwlm.session.shared import Shared
 from pgwlm.web.detour_figures import add_detour_metrics
@@ -31,14 +30,13 @@ IDLE_TICK_SECONDS = 0.025
 FIRST_CONTACT_SECONDS = 3.0
 OBSERVED_LOG_SECONDS = 10.0  # at least, between two counts of what observed queues let through
 
-Loader = Callable[[], tuple[Settings, Policy]]
-
 
 class Server:
-    def __init__(self, load: Loader) -> None:
-        settings, policy = load()
+    def __init__(self, sources: Sources) -> None:
+        self._in_force = sources.read()
+        settings, policy = self._in_force.settings, self._in_force.policy
         logs.configure(settings)
-        self._load = load
+        self._sources = sources
         self._manager = manager = WorkloadManager(policy, settings, time.monotonic())
         self._monitor = monitor = Monitor(settings, manager)
         self._store = Store(settings, manager)
@@ -50,6 +48,11 @@ class Server:
         add_detour_metrics(self._web.metrics, manager.scaling, shared.cache)
         self._fleet = Membership(shared, self._listener)
         add_fleet_metrics(self._web.metrics, self._fleet)
+        self._web.metrics.counter(
+            "pgwlm_log_lines_dropped_total",
+            "Log lines that were dropped because nothing was reading standard error.",
+            logs.dropped_lines,
+        )
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         self._next_observed_log = 0.0
 
@@ -106,7 +109,8 @@ class Server:
     async def _reload(self) -> None:
         before = self._manager.settings
         try:
-            settings, policy = await asyncio.to_thread(self._load)
+            new = await asyncio.to_thread(self._sources.read, self._in_force)
+            settings, policy = new.settings, new.policy
             await asyncio.to_thread(prepare, settings)
             if settings.upstream == before.upstream:
                 self._check(policy)
@@ -121,6 +125,7 @@ class Server:
             self._web.last_reload_ok = False
             log.error("reload failed, and nothing has changed: %s", error)
             return
+        self._in_force = new
         logs.configure(settings)
         self._manager.reload(policy, settings, time.monotonic())
         self._shared.reloaded()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 import tomllib
 from pathlib import Path
 from typing import Final
@@ -12,13 +13,15 @@ from pgwlm.policy.table import Table
 from pgwlm.policy.values import MB
 
 MAX_FILE_BYTES: Final = MB
+_QUIET_SECONDS: Final = 0.1  # a file that has not changed for this long is taken to be finished
+_MOST_READINGS: Final = 20
 
 # No TOML document starts like this, so a pipe or a `.conf` file needs no extension.
 _JSON_START: Final = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*[{\]])")
+_SAYS_SOMETHING: Final = re.compile(rb"^(\xef\xbb\xbf)?+[ \t]*+[^#\s]", re.MULTILINE)
 
 
-def read_document(path: Path, warnings: list[str]) -> tuple[Table, bool]:
-    """The top-level table, and whether the file is Redshift's JSON."""
+def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -26,6 +29,38 @@ def read_document(path: Path, warnings: list[str]) -> tuple[Table, bool]:
         raise ConfigError(f"can't be read: {problem.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"larger than the limit of {MAX_FILE_BYTES // MB} MB for a configuration")
+    return data
+
+
+def read_replacement(path: Path, in_force: bytes) -> bytes:
+    """For a reload, which may catch the file while it is being written."""
+    data = read_file(path)
+    for _ in range(_MOST_READINGS):
+        if data == in_force:
+            return data
+        time.sleep(_QUIET_SECONDS)
+        earlier, data = data, read_file(path)
+        if data == earlier:
+            break
+    else:
+        raise ConfigError("it is still being written; reload once it is finished")
+    if _SAYS_SOMETHING.search(in_force) and not _SAYS_SOMETHING.search(data):
+        raise ConfigError(
+            "it is empty, or holds only comments, so it may be half written. Reload once it is "
+            "finished. To go back to the default policy, write the one line: auto_wlm = true"
+        )
+    rest_of_line, _, later_lines = in_force[len(data) :].partition(b"\n")
+    mid_line = rest_of_line.strip() and not data.endswith(b"\n")
+    if in_force.startswith(data) and mid_line and later_lines.strip():
+        raise ConfigError(
+            "it stops in the middle of one of its former lines, so it may be half written. "
+            "Reload once it is finished. If it is, end it with a line break"
+        )
+    return data
+
+
+def parse_document(path: Path, data: bytes, warnings: list[str]) -> tuple[Table, bool]:
+    """The top-level table, and whether the file is Redshift's JSON."""
     if not data.strip():
         warnings.append("the file is empty, so the default policy applies")
 

@@ -1,13 +1,13 @@
 """Loads the whole configuration from a file, variables and flags."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
 from pgwlm.policy import proxy_settings, redshift, values
 from pgwlm.policy.advice import idle_settings
-from pgwlm.policy.document import read_document
+from pgwlm.policy.document import parse_document, read_file
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.model import Policy
 from pgwlm.policy.proxy_settings import SETTING_KEYS
@@ -28,7 +28,10 @@ _TOP_KEYS: Final = (*SETTING_KEYS, *POLICY_KEYS, "queue")
 
 
 def load(
-    path: Path | None, flags: Mapping[str, object], environ: Mapping[str, str]
+    path: Path | None,
+    flags: Mapping[str, object],
+    environ: Mapping[str, str],
+    read: Callable[[Path], bytes] = read_file,
 ) -> tuple[Settings, Policy]:
     """`flags` go by the names of Settings' fields; None or empty means not given."""
     if path is None and (named := environ.get(proxy_settings.CONFIG_VARIABLE)):
@@ -37,7 +40,7 @@ def load(
     top, from_redshift = Table({}, "", warnings), False
     try:
         if path is not None:
-            top, from_redshift = read_document(path, warnings)
+            top, from_redshift = parse_document(path, read(path), warnings)
         queues = list(top.children("queue", "queue", "name"))
         _refuse_misplaced_keys(top, queues)
         in_file = proxy_settings.settings_in_file(top, path.parent if path else Path())

@@ -126,16 +126,21 @@ def merge_settings(
 ) -> Settings:
     given = dict(in_file)
     for key, read in SETTING_KEYS.items():
-        variable = VARIABLE_PREFIX + key.upper()
-        flag = "--" + key.replace("_", "-")
-        for source, value in ((flag, flags.get(key)), (variable, environ.get(variable))):
-            if value not in (None, "", [], ()):
-                try:
-                    given[key] = read(value)
-                except ValueError as problem:
-                    raise ConfigError(f"{source}: {problem}") from None
-                break
+        if source := overriding(key, flags, environ):
+            try:
+                given[key] = read(source[1])
+            except ValueError as problem:
+                raise ConfigError(f"{source[0]}: {problem}") from None
     return Settings(**given)
+
+
+def overriding(
+    key: str, flags: Mapping[str, object], environ: Mapping[str, str]
+) -> tuple[str, object] | None:
+    """The flag or variable that sets this key, with its value."""
+    variable = VARIABLE_PREFIX + key.upper()
+    sources = (("--" + key.replace("_", "-"), flags.get(key)), (variable, environ.get(variable)))
+    return next((each for each in sources if each[1] not in (None, "", [], ())), None)
 
 
 def misspelt_variables(environ: Mapping[str, str]) -> list[str]:

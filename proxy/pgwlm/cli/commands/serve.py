@@ -62,12 +62,12 @@ def command(
 
     import uvloop
 
+    from pgwlm.cli.configuration import Sources
     from pgwlm.cli.server import Server
     from pgwlm.policy.errors import ConfigError
-    from pgwlm.policy.load import load
 
     async def serve() -> None:
-        await Server(lambda: load(config, flags, os.environ)).run()
+        await Server(Sources(config, flags, os.environ)).run()
 
     try:
         uvloop.run(serve())
