@@ -1,0 +1,123 @@
+"""What may be kept of a statement: everything that is stored, logged or sent passes through here.
+
+`mode` is the setting `history_text`. No list of patterns can find every secret, so unless it is
+"full", all constants and comments go. Where their end is in doubt, so does the rest of the text.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Final
+
+from pgwlm.sql.masking import display_text
+from pgwlm.sql.tags import read_tags
+
+HIDDEN: Final = "$1"
+
+_CONSTANT: Final = "\0"  # marks their places until they are numbered; no SQL has one
+_FLAGS: Final = re.ASCII | re.DOTALL
+
+_LETTER: Final = r"[^\0-@\[-^`{-\x7f]"
+_NAME: Final = rf"{_LETTER}[^\0-#%-/:-@\[-^`{{-\x7f]*+"
+_KEPT: Final = (
+    rf"(?>[^\w'\"$./\x80-\U0010ffff-]++|(?![eEbBxXnN]'|[uU]&'){_NAME}"
+    r"""|"[^"]*+"|\$\d++|\.\.|\.(?!\d)|-(?!-)|/(?!\*))*+"""
+)
+_IN_COMMENT: Final = r"[^*/]++|\*(?!/)|/(?!\*)"
+_COMMENT: Final = rf"--[^\n\r]*+|/\*(?>{_IN_COMMENT}|/\*(?>{_IN_COMMENT})*+\*/)*+\*/"
+_NUMBER: Final = r"\.?\d(?>[eE][-+]\d|\w|\.(?!\.))*+"
+# Whether \' ends an ordinary string depends on a setting, so such a string doesn't match.
+_STRING: Final = (
+    r"(?<=[eE] )'\\'(?<=(?i:escape) ...)(?!')|[eE]'(?>[^'\\]++|\\.|'')*+'"
+    r"|(?:[bBxXnN]|[uU]&)?'(?>[^'\\]++|\\[^']|'')*+'"
+)
+_DOLLAR_STRING: Final = r"(?P<tag>\$[\w\x80-\U0010ffff]*+\$).*?(?P=tag)"
+_PIECE: Final = re.compile(
+    rf"({_KEPT})(?:({_NUMBER}|{_STRING}|{_DOLLAR_STRING})|({_COMMENT})|(.+)|\Z)", _FLAGS
+)
+_LONG_LIST: Final = re.compile(r"\0(?>,\s*+\0){9,}+")
+_PARAMETER: Final = re.compile(r"\$(\d{1,5})")
+# Constants that are written like names: a custom parameter's value, and a misquoted password.
+_BARE_VALUE: Final = re.compile(
+    r'(\bset\s++(?:local\s++|session\s++)?[\w$"]++\.[\w$".]++\s*+(?:=|to\b)\s*+|\bpassword\s*+(?="))'
+    rf'(?:{_NAME}|"[^"]*+")++',
+    _FLAGS | re.IGNORECASE,
+)
+_PLPGSQL_BLOCK: Final = re.compile(r"(\s*+do\s++)(\$\w*+\$)(.*)\2[\s;]*+", _FLAGS | re.IGNORECASE)
+
+_BAD_SETTING: Final = re.compile(
+    r'\A(priority|service class|wlm_query_slot_count|adjust\w+) "(?:.*"(?= is not )|.*)', _FLAGS
+)
+_OPENING_COMMENT: Final = re.compile(rf"\s*+({_COMMENT})", _FLAGS)
+_SPACED_PAIR: Final = re.compile(r"\s=|=\s")
+
+
+def kept_text(text: bytes, encoding: str, limit: int, mode: str) -> str:
+    """At most `limit` characters for `text`, which is in the Python codec `encoding`."""
+    if mode == "full":
+        return display_text(text, encoding, limit)
+    if mode == "none":
+        return ""
+    # More than `limit`, since a long comment or string leaves room.
+    sql = text[: max(4 * limit, 4096)].decode(encoding, "replace").replace("\0", "")
+    return _numbered(_without_constants(sql)[:limit])[:limit]
+
+
+def kept_message(message: str, mode: str) -> str:
+    """An error or note of pgwlm's own. Those about a bad WLM setting quote its value."""
+    return message if mode == "full" else _BAD_SETTING.sub(rf"\1 {HIDDEN}", message)
+
+
+def kept_tags(
+    tags: dict[str, str], text: bytes, is_whole: bool, wanted: Collection[str], mode: str
+) -> dict[str, str]:
+    """The tags that are meant as labels, or that are `wanted` by name.
+
+    A line of SQL that was put aside, such as `-- pin = '1234',`, reads as a tag too. A label stands
+    before or after the statement, and has no spaces around its `=`.
+    """
+    if mode == "full" or not tags or (is_whole and b"/*" not in text and b"--" not in text):
+        return tags  # with no comment of its own, it has those of its BEGIN
+    sql = text.decode("latin-1")
+    comments: list[str] = []
+    at = 0
+    while opening := _OPENING_COMMENT.match(sql, at):
+        comments.append(opening.group(1)[2:].removesuffix("*/"))
+        at = opening.end()
+    rest = sql[at:].rstrip("; \t\r\n")
+    if rest.endswith("*/"):
+        comments.append(rest[:-2].rpartition("/*")[2])
+    labels = read_tags([each for each in comments if not _SPACED_PAIR.search(each)])
+    return {name: value for name, value in tags.items() if name in labels or name in wanted}
+
+
+def _without_constants(sql: str) -> str:
+    block = _PLPGSQL_BLOCK.fullmatch(sql) if "$" in sql else None
+    if block is not None and block.group(2) not in block.group(3):
+        return f"{block.group(1)}$$ {_plain(block.group(3))} $$"
+    return _plain(sql)
+
+
+def _plain(sql: str) -> str:
+    pieces: list[str] = []
+    found: list[tuple[str, str, str, str, str]] = _PIECE.findall(sql)
+    for kept, constant, _, comment, unclear in found:
+        pieces.append(kept)
+        pieces.append(_CONSTANT if constant else " " if comment else "..." if unclear else "")
+    plain = "".join(pieces).strip()
+    if len(found) > 10:
+        plain = _LONG_LIST.sub(_CONSTANT + ", ...", plain)
+    lowered = plain.lower()
+    if "password" in lowered or ("set" in lowered and "." in lowered):
+        plain = _BARE_VALUE.sub(r"\1" + _CONSTANT, plain)
+    return plain
+
+
+def _numbered(plain: str) -> str:
+    """As in pg_stat_statements, the numbers go on from the statement's own parameters."""
+    if _CONSTANT not in plain:
+        return plain
+    last = max([0] + [int(each) for each in _PARAMETER.findall(plain)]) if "$" in plain else 0
+    parts = plain.split(_CONSTANT)
+    for index in range(1, len(parts)):
+        parts[index] = f"${last + index}{parts[index]}"
+    return "".join(parts)
