@@ -11,6 +11,7 @@ from pgwlm.policy.document import MAX_FILE_BYTES
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.load import POLICY_KEYS, load
 from pgwlm.policy.model import METRICS, Predicate, Rule, Selector
+from pgwlm.policy.patterns import text_matcher
 from pgwlm.policy.proxy_settings import SETTING_KEYS
 from pgwlm.policy.queues import QUEUE_KEYS
 from pgwlm.policy.rules import PREDICATE_KEYS, RULE_KEYS
@@ -103,7 +104,7 @@ def test_like_patterns(like, text, matches):
     (selector,) = queue(
         f"statement_text = '{like}'\nstatement_text_matcher_type = 'LIKE'"
     ).selectors
-    assert bool(re.search(selector.statement_text, text, re.IGNORECASE)) == matches
+    assert text_matcher(selector.statement_text)(text) == matches
 
 
 @pytest.mark.parametrize(
@@ -245,6 +246,8 @@ def test_a_queues_own_settings_win_over_low_latency():
         ((Q + "memory_percent_to_use = 60\n") * 2, "adds up to 120"),
         (Q + "max_temp_disk_usage = 20", "set temp_disk"),
         (Q + 'statement_text = "("', "not a regular expression"),
+        (Q + 'statement_text = "a(?!b)"', "RE2 has no lookahead"),
+        (Q + 'settings = { temp_file_limit = "lots" }', "temp_file_limit: expected a size"),
         (Q + 'statement_kind = "selct"', "did you mean 'select'?"),
         (Q + "[[queue.match]]\nwild_card = true", "no condition"),
         (Q + '[[queue.match]]\nuser_group = []\ndatabase = "d"', "user_group is empty"),

@@ -90,6 +90,20 @@ class Job(Owner):
             if self.then is not None:
                 self.then()
 
+    def park(self):
+        """Its fetch has ended, and its cursor stays open."""
+        del self.server.running[self]
+        self.server.manager.park(self.query, self.server.now)
+
+    def send(self):
+        """The statement, or its cursor's next fetch."""
+        refusal = self.server.manager.submit(self.query, self.server.now)
+        if refusal is not None:
+            self.verdict = refusal
+            self.end(refusal.outcome)
+        elif self.running:
+            self.start(self.query)
+
     def _requeue(self):
         if self.ended_at is None and self.verdict is None:
             del self.server.running[self]
@@ -125,12 +139,7 @@ class VirtualServer:
         self.manager.connect(client)
         text = (name if " " in name else f"SELECT * FROM {name}").encode()
         job.query = Query(client, classify(text), text, self.now)
-        refusal = self.manager.submit(job.query, self.now)
-        if refusal is not None:
-            job.verdict = refusal
-            job.end(refusal.outcome)
-        elif job.running:
-            job.start(job.query)
+        job.send()
         return job
 
     def complete(self, name, seconds, times=1, **traits):

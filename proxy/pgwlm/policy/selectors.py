@@ -1,17 +1,15 @@
 """Reads what sends a statement to a queue."""
 
-import fnmatch
-import re
 from typing import Any, Final
 
 from pgwlm.policy import values
 from pgwlm.policy.errors import quoted
 from pgwlm.policy.model import Selector
+from pgwlm.policy.patterns import from_like, text_matcher
 from pgwlm.policy.table import Keys, Table, raw
 from pgwlm.sql.statement import KINDS
 
 _BY_NAME: Final = ("user_group", "user_role", "query_group", "database", "application_name")
-_LIKE_TOKEN: Final = re.compile(r"\\(.)|.", re.DOTALL)
 _read_kind: Final = values.choice("statement kind", *KINDS, "copy")
 
 
@@ -97,22 +95,18 @@ def _selector(table: Table, conditions: dict[str, Any], flag: str, wild_card: bo
 
 def _regex(table: Table, pattern: str, matcher: str | None) -> str:
     if matcher == "like":
-        # fnmatch builds an expression that never backtracks, however many % there are.
-        return r"\A" + fnmatch.translate(_LIKE_TOKEN.sub(_glob_for, pattern))
-    if matcher is None and "%" in (pattern[0], pattern[-1]):
+        pattern = from_like(pattern)
+    elif matcher is None and "%" in (pattern[0], pattern[-1]):
         table.warn(
             "statement_text is read as a regular expression, where % is literal; "
             'set statement_text_matcher_type = "LIKE" if it is a LIKE pattern'
         )
     try:
-        re.compile(pattern, re.IGNORECASE)
-    except (re.error, OverflowError, RecursionError) as problem:
-        raise table.error(f"statement_text: not a regular expression: {problem}") from None
+        text_matcher(pattern)
+    except ValueError as problem:
+        raise table.error(
+            f"statement_text: not a regular expression in RE2 syntax: {problem}. RE2 has no "
+            "lookahead, lookbehind or backreference; to leave some text out, select it in an "
+            "earlier queue"
+        ) from None
     return pattern
-
-
-def _glob_for(token: re.Match[str]) -> str:
-    if token[0] in ("%", "_"):
-        return "*" if token[0] == "%" else "?"
-    literal = token[1] or token[0]
-    return f"[{literal}]" if literal in "*?[" else literal

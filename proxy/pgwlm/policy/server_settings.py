@@ -1,12 +1,14 @@
 """Reads the PostgreSQL settings that a queue applies to its statements."""
 
 import re
+from collections.abc import Mapping
 from typing import Final
 
 from pgwlm.policy import values
 from pgwlm.policy.errors import quoted
 from pgwlm.sql.statement import WLM_SETTINGS
 
+TEMP_FILE_LIMIT: Final = "temp_file_limit"
 _NAME: Final = re.compile(r"[a-z_][a-z0-9_]*(\.[a-z_][a-z0-9_]*)*")
 
 # A statement must mean and return the same in whichever queue it lands.
@@ -43,7 +45,19 @@ def read_server_settings(table: object) -> dict[str, str]:
         for suffix, inner in value.items() if isinstance(value, dict) else [("", value)]:
             name = _name(f"{key}.{suffix}" if suffix else key)
             settings[name] = _value(name, inner)
+    temp_file_megabytes(settings)
     return settings
+
+
+def temp_file_megabytes(settings: Mapping[str, str]) -> float | None:
+    """None for no limit. As in PostgreSQL, that is -1, and a bare number is kilobytes."""
+    text = settings.get(TEMP_FILE_LIMIT, "-1")
+    amount, unit = values.split_unit(text)
+    try:
+        return None if amount == -1 else values.megabytes(text if unit else f"{text}kB")
+    except ValueError:
+        expected = 'expected a size such as "2GB", or -1 for no limit'
+        raise ValueError(f"{TEMP_FILE_LIMIT}: {expected}, not {quoted(text)}") from None
 
 
 def _name(written: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import fields
 
 from pgwlm.policy.model import PRIORITIES, Policy, Predicate, Queue, Rule, Selector
 from pgwlm.policy.rules import metric_unit
+from pgwlm.policy.server_settings import temp_file_megabytes
 
 _PRIORITY_NAMES = {level: name for name, level in PRIORITIES.items()}
 _UNITS = {
@@ -19,6 +20,10 @@ _UNITS = {
     "min_priority": "priority",
     "max_priority": "priority",
 }
+_TEMP_FILE_NOTE = (
+    "the server enforces temp_file_limit for superusers; for other roles, pgwlm aborts"
+    " a statement once a sample shows that it has spilled more (this needs pg_monitor)"
+)
 _SHOWN_APART = ("name", "selectors", "rules", "auto", "query_concurrency", "settings")
 
 
@@ -51,6 +56,8 @@ def _details(queue: Queue, is_default: bool) -> Iterator[tuple[str, str]]:
             yield "with", f"{field.name} {_value(value, _UNITS.get(field.name, ''))}"
     for name, setting in queue.settings.items():
         yield "sets", f"{name} = {setting}"
+    if temp_file_megabytes(queue.settings) is not None:
+        yield "note", _TEMP_FILE_NOTE
     for rule in queue.rules:
         yield "rule", _rule(rule)
 

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from pgwlm.sql.statement import WLM_SETTINGS
 from pgwlm.wlm.priority import CRITICAL, parse_amount, parse_priority, within_bounds
 from pgwlm.wlm.query import REFUSED, Query, Verdict
 from pgwlm.wlm.queue import QueueState
@@ -24,6 +25,18 @@ def apply_client_settings(query: Query, queue: QueueState) -> Verdict | None:
             hint = f"SET another value, or RESET {name}."
             return Verdict(REFUSED, _INVALID_PARAMETER_VALUE, str(error), "", hint)
     return None
+
+
+def is_usable_tag(name: str, text: str) -> bool:
+    """These names are ordinary words in other people's comments, so a bad value is no error."""
+    try:
+        if text and name == "priority":
+            parse_priority(text)
+        elif text and name in ("adjustfactor", "adjusttime"):
+            parse_amount(text)
+    except ValueError:
+        return False
+    return name in WLM_SETTINGS
 
 
 def adjusted_priority(query: Query, queue: QueueState, now: float) -> float:

@@ -54,6 +54,14 @@ class Enforcer:
         elif query.holder is self._scheduler.lane:
             self._mind_lane(query, now)
 
+    def before_start(self, query: Query, now: float) -> None:
+        """Apply the rules that hold from the first instant, so that no statement outruns them."""
+        rules = None
+        while query.state == RUNNING and not query.stopping and query.rules is not rules:
+            rules = query.rules
+            if rules is not None and rules.may_stop_at_start:
+                self.apply_rules(query, now)
+
     def apply_rules(self, query: Query, now: float) -> None:
         """The most severe rule that holds acts. The others are recorded as outranked."""
         rules, home = query.rules, query.home
@@ -95,7 +103,8 @@ class Enforcer:
     def stop(self, query: Query, verdict: Verdict) -> None:
         query.stopping = True
         query.verdict = verdict
-        query.client.owner.stop(query, verdict)
+        if not query.unsent:
+            query.client.owner.stop(query, verdict)
 
     def hop(self, query: Query, target: QueueState, now: float) -> str:
         """Move a running query. Returns how, in the words of the rule log."""
@@ -122,13 +131,14 @@ class Enforcer:
 
     def set_priority(self, query: Query, priority: float, now: float) -> None:
         query.priority = priority
+        query.reprioritized = True
         query.due = min(query.due, now)  # a rule may be about priority
         if query.state == WAITING and query.home is not None:
             self._scheduler.reorder(query)
             self._scheduler.dispatch(query.home, now)
 
     def _restart(self, query: Query) -> bool:
-        query.stopping = query.client.owner.restart(query)
+        query.stopping = query.unsent or query.client.owner.restart(query)
         return query.stopping
 
     def _observe(self, query: Query, rule: Rule, event: RuleEvent) -> None:

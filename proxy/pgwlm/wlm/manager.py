@@ -67,8 +67,8 @@ class WorkloadManager:
         self._metrics_in_use: set[str] = set()
         self.has_plan_rules = False
         self._lock_holders: set[int] = set()
-        self._housekeeping_due = now
-        self.reload(policy, settings, now)
+        self._housekeeping_due = self._reloaded_at = now
+        self._configure(policy, settings)
 
     # A client's side.
 
@@ -107,12 +107,20 @@ class WorkloadManager:
         if query.state == PARKED:
             query.attempt += 1
             query.last_wait = 0.0
+            if query.arrived_at <= self._reloaded_at:
+                self.routing.follow_reload(query)
         self.live[query] = None
         self.scheduler.arrive(query, queue, now)
+        if query.state == RUNNING:
+            refusal = self._before_start(query, now)
+            if refusal is not None:
+                return refusal
         if query.state == WAITING:
             most = queue.config.max_waiting
             left = queue.waiting - (0 if queue.lease is None else queue.lease.obtainable())
-            if most is not None and left > most and not self.scheduler.room.in_lane(query):
+            light = query.statement.light and self.scheduler.room.in_lane(query)
+            exempt = light or query.home is not queue
+            if most is not None and left > most and not exempt:
                 message = f'queue "{queue.name}" is full'
                 detail = f"Its max_waiting is {most}."
                 return Verdict(REFUSED, _LIMIT_EXCEEDED, message, detail, "Try again later.")
@@ -228,6 +236,10 @@ class WorkloadManager:
 
     def requeue(self, query: Query, now: float) -> None:
         """The query was cancelled by `Owner.restart`, and is to run again."""
+        self._requeue(query, now)
+        self.deliver()
+
+    def _requeue(self, query: Query, now: float) -> None:
         target = query.moving_to or query.home  # a reload may have moved it meanwhile
         assert target is not None
         self.enforcer.settle(query, True)
@@ -240,7 +252,6 @@ class WorkloadManager:
         query.served_by = query.replica = ""
         query.stopping = False
         self.place_again(query, now)
-        self.deliver()
 
     def release_kept_slot(self, client: Client, now: float) -> None:
         self.scheduler.drop_kept_slot(client, now)
@@ -341,12 +352,29 @@ class WorkloadManager:
     # Configuration.
 
     def reload(self, policy: Policy, settings: Settings, now: float) -> None:
+        """A pause or a resize ends here. Nothing else changes unless the configuration has."""
+        if policy != self.policy or settings != self.settings:
+            self._change_policy(policy, settings, now)
+        for queue in self.queues.values():
+            queue.paused = False
+            queue.set_limit(queue.config.query_concurrency or NO_LIMIT)
+        if self.limits_changed is not None:
+            self.limits_changed()
+        for queue in [*self.queues.values(), self.lane]:
+            self.scheduler.dispatch(queue, now)
+        self.deliver()
+
+    def _change_policy(self, policy: Policy, settings: Settings, now: float) -> None:
+        self._reloaded_at = now
         waiters = [query for query in self.live if query.state == WAITING]
         for query in waiters:
             self.scheduler.withdraw(query, now)
         self._configure(policy, settings)
         for client in self.clients.values():
             client.routes = None
+            last = client.query  # its rules watch the rest of the transaction
+            if last is not None and last.home is not None and not last.home.retired:
+                self.routing.follow_reload(last)
         for query in [query for query in self.live if query.state == RUNNING]:
             assert query.home is not None
             if query.moving_to is not None and query.moving_to.retired and not query.stopping:
@@ -355,15 +383,14 @@ class WorkloadManager:
                 self.scheduler.move(query, self.routing.queue_for(query), now)
             if query.holder is not None and query.holder.user_limit != NO_LIMIT:
                 query.holder.count_for_user(query)
-            query.rules = query.home.rules
+            self.routing.follow_reload(query)
             query.due = now
         for query in waiters:
             if query.stays is None and query.ran == 0.0:
                 query.home = None
+            else:
+                self.routing.follow_reload(query)
             self.place_again(query, now)
-        for queue in self.queues.values():
-            self.scheduler.dispatch(queue, now)
-        self.deliver()
 
     def _configure(self, policy: Policy, settings: Settings) -> None:
         scheduler = self.scheduler
@@ -401,6 +428,28 @@ class WorkloadManager:
             or settings.memory
             or self.has_plan_rules
         )
+
+    def _before_start(self, query: Query, now: float) -> Verdict | None:
+        """Returns the verdict if a rule refuses it. A hop may make it wait again."""
+        assert query.rules is not None
+        target = query.moving_to
+        if target is not None:  # a cursor's hop, still pending from an earlier fetch
+            query.moving_to = None
+            if not target.retired:
+                query.moving_to = target
+                target.incoming[query] = None
+                self.scheduler.dispatch(target, now)
+        if query.ran or not query.rules.may_stop_at_start:
+            return None
+        query.unsent = True
+        self.enforcer.before_start(query, now)
+        query.unsent = False
+        if query.stopping and query.verdict is None:
+            self._requeue(query, now)
+            if query.state == RUNNING:
+                self.scheduler.started.remove(query)
+                return self._before_start(query, now)
+        return query.verdict if query.stopping else None
 
     def _observe_wait(self, query: Query, queue: QueueState, now: float) -> None:
         if query.attempt:  # a cursor's later fetch
@@ -457,7 +506,10 @@ class WorkloadManager:
         try:
             while started:
                 query = started.popleft()
-                if query.state == RUNNING:
+                refusal = self._before_start(query, query.since) if query.state == RUNNING else None
+                if refusal is not None:
+                    query.client.owner.stop(query, refusal)
+                elif query.state == RUNNING:
                     query.client.owner.start(query)
         finally:
             self.delivering = False

@@ -137,7 +137,8 @@ class Query:
         self.encoding = "utf-8"  # Python's name for it
         self.user = client.user
         self.application_name = client.application_name
-        self.settings = client.settings  # with what the statement's own tags and SETs add
+        self.settings = client.settings  # with what its own SETs add, and its tags once routed
+        self.untagged: dict[str, str] | None = None  # `settings` before the tags
         self.id = 0  # see `Journal.number`
         self.state = NEW
         self.outcome = COMPLETED
@@ -151,6 +152,7 @@ class Query:
         self.reason = ""  # why it is in that queue
         self.slot_count = 1
         self.priority = 1.0
+        self.reprioritized = False  # by an operator or a rule, so routing it again keeps that
         self.memory = 0  # its budget in bytes, or 0 for none
         self.would_wait = False  # in observe mode: its queue was full
         self.served_by = ""  # "replica" or "cache", if not its own backend
@@ -210,6 +212,7 @@ class Query:
         self.rules: RuleSet | None = None
         self.fired: tuple[str, ...] = ()
         self.preparing = False  # it has its slot, but the proxy is still asking the server things
+        self.unsent = False  # it has its slot, and its owner has yet to hear of that
         self.stopping = False
         self.unsettled: RuleEvent | None = None  # fired, but the statement may yet finish first
         self.due = NEVER  # the next time at which something may have to be done

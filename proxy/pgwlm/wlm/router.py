@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Final
 
 from pgwlm.policy.model import Policy, Queue, Selector
+from pgwlm.policy.patterns import text_matcher
 from pgwlm.policy.service_class import LIMIT_METRICS
 from pgwlm.sql.statement import Statement
+from pgwlm.wlm.client_settings import is_usable_tag
 from pgwlm.wlm.rules import RuleSet
 
 SUPERUSER_QUEUE: Final = "superuser"
@@ -60,6 +62,16 @@ class Identity:
         self.query_group = query_group
         self.service_class = service_class
 
+    def tagged(self, tags: dict[str, str]) -> "Identity":
+        return Identity(
+            self.roles,
+            self.superuser,
+            self.database,
+            self.application_name,
+            tags.get("query_group", self.query_group),
+            tags.get("serviceclass", self.service_class),
+        )
+
 
 class Matcher:
     def __init__(self, selector: Selector) -> None:
@@ -82,7 +94,7 @@ class Matcher:
         ]
         self._tags = [(key, Names(names, wild)) for key, names in selector.tags.items()]
         pattern = selector.statement_text
-        self._text = re.compile(pattern, re.I | re.S) if pattern else None
+        self._text = text_matcher(pattern) if pattern else None
 
     def reason_for(self, who: Identity) -> str | None:
         """The conditions, in words, if those on the connection hold."""
@@ -117,7 +129,7 @@ class Matcher:
                 return False
         if self._text is None:
             return True
-        return self._text.search(text[:MAX_MATCHED_TEXT].decode(encoding, "replace")) is not None
+        return self._text(text[:MAX_MATCHED_TEXT].decode(encoding, "replace"))
 
 
 class Route:
@@ -166,6 +178,14 @@ class Router:
 
     def route(self, who: Identity, statement: Statement, text: bytes) -> Route:
         return self.routes(who).pick(statement, text)
+
+    def usable_tags(self, who: Identity, tags: dict[str, str]) -> dict[str, str]:
+        """The tags that stand for WLM settings, but for those that would fail the statement."""
+        usable = {name: text for name, text in tags.items() if is_usable_tag(name, text)}
+        for name in ("serviceclass", "query_group"):
+            if name in usable and self.routes(who.tagged(usable)).problem:
+                del usable[name]
+        return usable
 
     def routes(self, who: Identity) -> Routes:
         key = (

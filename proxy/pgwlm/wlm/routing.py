@@ -1,6 +1,7 @@
 """Gives a query its queue, rules and priority, by the router and by what is known of its client."""
 
 from pgwlm.policy.model import Policy
+from pgwlm.sql.statement import WLM_SETTINGS
 from pgwlm.wlm.client_settings import apply_client_settings
 from pgwlm.wlm.enforcer import Enforcer
 from pgwlm.wlm.query import REFUSED, Client, Query, Verdict
@@ -24,6 +25,9 @@ class Routing:
 
     def route(self, query: Query) -> Verdict | None:
         """Give the query its queue. Submitting it does this too, unless it has been done."""
+        if query.statement.tags:
+            self._read_tags(query)
+        earlier_priority = query.priority
         route = self._pick(query)
         assert route.routes is not None
         if route.rules is not None:
@@ -48,7 +52,21 @@ class Routing:
                 )
         if query.client.priority or self.user_priorities:
             query.priority = self.granted_priority(query.client) or query.priority
+        if query.reprioritized:
+            query.priority = earlier_priority
         return refusal
+
+    def follow_reload(self, query: Query) -> None:
+        """A query that stays in its queue takes the new policy's rules and hop targets."""
+        assert query.home is not None
+        route = self._pick(query)
+        assert route.routes is not None
+        for other in route.routes.candidates:
+            if other.queue_name == query.queue_name != route.queue_name and other.rules is not None:
+                route = other
+        query.route = route
+        own = route.queue_name == query.queue_name and not query.left_queues
+        query.rules = route.rules if own and route.rules is not None else query.home.rules
 
     def queue_for(self, query: Query) -> QueueState:
         return self._queues[self._pick(query).queue_name]
@@ -65,16 +83,24 @@ class Routing:
     def granted_priority(self, client: Client) -> float:
         return client.priority or self.user_priorities.get(client.user, 0.0)
 
+    def _read_tags(self, query: Query) -> None:
+        tags = query.statement.tags
+        if any(name in WLM_SETTINGS for name in tags):
+            own = query.untagged = query.settings if query.untagged is None else query.untagged
+            usable = self._router.usable_tags(self._identity(query.client, own), tags)
+            query.settings = {name: text for name, text in {**own, **usable}.items() if text}
+
     def _routes(self, client: Client, settings: dict[str, str]) -> Routes:
-        return self._router.routes(
-            Identity(
-                self.roles_of(client),
-                client.superuser,
-                client.database,
-                client.application_name,
-                settings.get("query_group", ""),
-                settings.get("serviceclass", ""),
-            )
+        return self._router.routes(self._identity(client, settings))
+
+    def _identity(self, client: Client, settings: dict[str, str]) -> Identity:
+        return Identity(
+            self.roles_of(client),
+            client.superuser,
+            client.database,
+            client.application_name,
+            settings.get("query_group", ""),
+            settings.get("serviceclass", ""),
         )
 
     def _pick(self, query: Query) -> Route:

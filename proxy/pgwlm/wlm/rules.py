@@ -1,9 +1,11 @@
 """Which monitoring rules hold for a query, and when to look again."""
 
 import math
+from dataclasses import replace
 from typing import Final
 
 from pgwlm.policy.model import METRICS, Predicate, Queue, Rule
+from pgwlm.policy.server_settings import TEMP_FILE_LIMIT, temp_file_megabytes
 from pgwlm.wlm.query import NEVER, NO_MARK, RUNNING, WAITING, Query
 
 TIMEOUT_RULE: Final = "max_execution_time"
@@ -15,13 +17,20 @@ _SEVERITY: Final = ("log", "change_query_priority", "hop", "timeout", "abort")
 _RUN_CLOCKS: Final = ("query_execution_time", "segment_execution_time")
 _RESULT_SIZES: Final = ("return_row_count", "return_mb", "return_column_count")
 _JUST_PAST: Final = 1e-6
+_ANY_CPU: Final = Predicate("query_cpu_time", ">", 0.0)
+_ANY_TIME: Final = Predicate("query_execution_time", ">", 0.0)
 
 
 class Watch:
     """A rule, with the least that the relay's own metrics must reach before it can hold."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, spares_superusers: bool = False) -> None:
+        if rule.action in ("abort", "hop") and _ANY_CPU in rule.predicate:
+            # Whatever runs uses some CPU, and no sample is needed to know it.
+            same = [_ANY_TIME if each == _ANY_CPU else each for each in rule.predicate]
+            rule = replace(rule, predicate=tuple(same))
         self.rule = rule
+        self.spares_superusers = spares_superusers
         self.name = rule.rule_name
         self.metrics = [predicate.metric_name for predicate in rule.predicate]
         self.run_time = _least(rule, _RUN_CLOCKS)
@@ -34,6 +43,13 @@ class Watch:
         self.bytes = _least(rule, ("return_mb",)) * MEGABYTE
         self.columns = _least(rule, ("return_column_count",))
         self.by_columns = "return_column_count" in self.metrics
+        self.may_stop_at_start = (
+            rule.action in ("abort", "hop")
+            and all(METRICS[name] == "relay" for name in self.metrics)
+            and self.run_time <= 0
+            and max(self.rows, self.bytes) < 0
+            and not self.by_columns
+        )
 
 
 def _least(rule: Rule, metrics: tuple[str, ...]) -> float:
@@ -50,20 +66,26 @@ class RuleSet:
     """A queue's rules, most severe first and then by name."""
 
     def __init__(self, queue: Queue) -> None:
-        rules = list(queue.rules)
+        watches = [Watch(rule) for rule in queue.rules]
         if queue.max_execution_time > 0:
             limit = Predicate("query_execution_time", ">", queue.max_execution_time)
-            rules.append(Rule(TIMEOUT_RULE, (limit,), "timeout"))
-        rules.sort(key=lambda rule: (-_SEVERITY.index(rule.action), rule.rule_name))
+            watches.append(Watch(Rule(TIMEOUT_RULE, (limit,), "timeout")))
+        megabytes = temp_file_megabytes(queue.settings)
+        if megabytes is not None:  # the server takes this setting only from superusers
+            limit = Predicate("query_temp_blocks_to_disk", ">", megabytes)
+            rule = Rule(TEMP_FILE_LIMIT, (limit,), "abort", include_maintenance=True)
+            watches.append(Watch(rule, spares_superusers=True))
+        watches.sort(key=lambda watch: (-_SEVERITY.index(watch.rule.action), watch.name))
         # As in Redshift: a query that hopped for waiting would only wait again.
         self.watches = [
             watch
-            for watch in [Watch(rule) for rule in rules]
+            for watch in watches
             if watch.rule.action != "hop" or "query_queue_time" not in watch.metrics
         ]
         self.metrics = {name for watch in self.watches for name in watch.metrics}
         self.needs_plan = any(METRICS[name] == "plan" for name in self.metrics)
         self.hops = any(watch.rule.action in ("hop", "timeout") for watch in self.watches)
+        self.may_stop_at_start = any(watch.may_stop_at_start for watch in self.watches)
         self.needs_purity = any(_needs_purity(watch) for watch in self.watches)
 
         # For a query that starts afresh, so that starting one costs no search.
@@ -84,11 +106,23 @@ class RuleSet:
             watch
             for watch in self.watches
             if watch.name not in query.fired
+            and not (watch.spares_superusers and query.client.superuser)
             and all(
                 _holds(predicate, metric_value(predicate.metric_name, query, now, fresh_since))
                 for predicate in watch.rule.predicate
             )
         ]
+
+    def is_bound_to_stop(self, query: Query) -> bool:
+        """Whether a waiter would be aborted or hopped as soon as it started."""
+        start = {"query_priority": query.priority, "query_queue_time": query.waited + _JUST_PAST}
+        start.update(dict.fromkeys(_RUN_CLOCKS, _JUST_PAST))
+        return any(
+            watch.may_stop_at_start
+            and not watch.rule.observe
+            and all(_holds(each, start.get(each.metric_name, 0.0)) for each in watch.rule.predicate)
+            for watch in self.watches
+        )
 
     def may_abort_result(self, rows: int, size: int, columns: int) -> bool:
         return any(
@@ -163,4 +197,4 @@ def _relay_value(name: str, query: Query, now: float) -> float:
         return query.bytes / MEGABYTE
     if name == "return_column_count":
         return float(query.columns) if query.columns else UNKNOWN
-    return query.execution_time(now)
+    return max(query.execution_time(now), _JUST_PAST)

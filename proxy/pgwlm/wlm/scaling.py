@@ -73,7 +73,9 @@ class Scaling:
 def is_held_back(query: Query) -> bool:
     """Whether it waits for more than a slot, which is all that a replica can offer."""
     queue = query.home
-    return queue is None or queue.paused or queue.user_is_at_limit(query.user)
+    if queue is None or query.rules is None or query.rules.is_bound_to_stop(query):
+        return True
+    return queue.paused or queue.user_is_at_limit(query.user)
 
 
 def _needs_samples(queue: QueueState) -> bool:

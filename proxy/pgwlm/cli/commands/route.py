@@ -41,7 +41,7 @@ def command(
 
     text = os.fsencode(sql)
     statement = classify(text) if sql else UNKNOWN
-    labels = statement.leading_settings | statement.tags
+    labels = statement.leading_settings
     who = Identity(
         frozenset([user, *(group or ())]),
         superuser,
@@ -50,7 +50,8 @@ def command(
         labels.get("query_group", query_group),
         labels.get("serviceclass", service_class),
     )
-    routes = Router(policy).routes(who)
+    router = Router(policy)
+    routes = router.routes(who.tagged(router.usable_tags(who, statement.tags)))
     if routes.problem:
         fail(f"the statement would be refused: {routes.problem}")
 
