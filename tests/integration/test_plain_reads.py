@@ -185,7 +185,8 @@ EXPECTED = {
 
 
 def level(connection, sql, encoding="utf-8", dialect=0):
-    query = purity_query(sql.encode(encoding), dialect)
+    text = sql.encode(encoding)
+    query = purity_query(text, dialect) if classify(text, dialect).read else None
     return IMPURE if query is None else max(IMPURE, int(connection.execute(query).fetchone()[0]))
 
 
@@ -274,6 +275,14 @@ def test_a_clock_word_changes_the_fingerprint_under_which_the_level_is_kept():
 def test_names_follow_the_search_path(alice):
     alice.execute("set search_path = OTHER, public")
     assert level(alice, "select * from customers") == IMPURE
+
+
+def test_another_connection_can_ask_of_every_schema(alice, db):
+    alice.execute("create temp view own as select bump()")
+    db.execute("set search_path = pg_catalog")
+    texts = ["begin; table orders; select random(); commit", "table customers", "table own"]
+    levels = [int(db.value(purity_query(sql.encode(), 0, any_schema=True))) for sql in texts]
+    assert levels == [EFFECT_FREE, USER_FUNCTION, USER_FUNCTION]
 
 
 def test_names_are_read_in_the_clients_encoding(alice):

@@ -27,12 +27,15 @@ _UNPORTABLE_KEYWORDS: Final = names(
 )
 
 
-def purity_query(text: bytes, dialect: int) -> bytes | None:
-    """A SELECT whose one value is a level, USER_FUNCTION to CACHEABLE; None means IMPURE."""
-    statement = classify(text, dialect)
-    if not statement.read:
-        return None
+def purity_query(text: bytes, dialect: int, any_schema: bool = False) -> bytes | None:
+    """A SELECT whose one value is a level, USER_FUNCTION to CACHEABLE; None means IMPURE.
+
+    The caller has seen that the text's own words write nothing. `any_schema` is for asking on
+    a connection other than the one that runs the text.
+    """
     tokens = Tokens(text, dialect)
+    if tokens.unreadable or tokens.unread:
+        return None
     words = {word for word in tokens.words if is_name(word)}
     operators = {word for word in tokens.words if word[0] in _OPERATOR_CHARACTERS}
     if ESCAPED_NAME in words or len(words) + len(operators) > _MAX_NAMES:
@@ -41,7 +44,7 @@ def purity_query(text: bytes, dialect: int) -> bytes | None:
         return None
     if _spells_timetz(tokens):
         words.add("timetz")
-    creates = statement.kind == "create_table_as"
+    creates = classify(text, dialect).kind == "create_table_as"
     unportable = creates or bool(words & _UNPORTABLE_KEYWORDS) or has_clock_constant(tokens)
     casts = TimeCasts(tokens)
     called, fields = _possible_calls(tokens)
@@ -55,6 +58,7 @@ def purity_query(text: bytes, dialect: int) -> bytes | None:
         times=_array(casts.columns),
         targets=_array(casts.other_types),
         creates=creates,
+        any_schema=any_schema,
         ceiling=PLAIN if unportable or casts.doubtful else CACHEABLE,
     ).encode("latin-1")
 
