@@ -71,8 +71,8 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
   -- Not current_schemas(), which can create the temporary schema, or fail to.
   SELECT ARRAY(
     SELECT oid FROM pg_catalog.pg_namespace
-    WHERE <any_schema> OR nspname = ANY (<names>) OR nspname = 'pg_catalog' OR nspname = CURRENT_USER
-      OR oid = pg_catalog.pg_my_temp_schema()
+    WHERE <any_schema> OR nspname = ANY (<names>) OR nspname = 'pg_catalog'
+      OR nspname = CURRENT_USER OR oid = pg_catalog.pg_my_temp_schema()
       OR pg_catalog.strpos(
         pg_catalog.lower(pg_catalog.translate(
           pg_catalog.current_setting('search_path'), '"', '') COLLATE pg_catalog."C"),
