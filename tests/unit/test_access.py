@@ -107,7 +107,7 @@ def test_sslmode_in_the_url_beats_the_variable():
         ("a/x?sslmode=on", "verify-full"),
         ("a/x?sslmode=verify-ca&sslrootcert=missing.pem", "missing.pem"),
         ("a/x?sslnegotiation=direct", "sslmode=require"),
-        ("a/x?service=main", "not supported"),
+        ("a/x?service=no_such_one", "no_such_one"),
     ],
 )
 def test_a_bad_upstream_is_named_without_its_password(rest, named):

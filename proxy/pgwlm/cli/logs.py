@@ -11,7 +11,7 @@ from functools import cache
 
 from pgwlm.cli.log_writer import LogWriter
 from pgwlm.policy.settings import Settings
-from pgwlm.sql.masking import display_text
+from pgwlm.sql.redaction import kept_message, kept_text
 from pgwlm.wlm.journal import Journal, RuleEvent
 
 _SQL_CHARACTERS = 200
@@ -64,7 +64,7 @@ def log_let_through(journal: Journal) -> None:
     journal.let_through.clear()
 
 
-def log_rule(event: RuleEvent, sources: Mapping[str, str]) -> None:
+def log_rule(event: RuleEvent, sources: Mapping[str, str], history_text: str) -> None:
     query = event.query
     used = dict.fromkeys(sources[name] for name in event.values if name in sources)
     fields: dict[str, object] = {
@@ -77,8 +77,8 @@ def log_rule(event: RuleEvent, sources: Mapping[str, str]) -> None:
         "measured": event.measurements(),
         "source": "; ".join(used),
         "priority": event.action_value,
-        "note": event.note,
-        "sql": display_text(query.text, query.encoding, _SQL_CHARACTERS),
+        "note": kept_message(event.note, history_text),
+        "sql": kept_text(query.text, query.encoding, _SQL_CHARACTERS, history_text),
     }
     _rules.warning(
         "rule would have acted" if event.observed else "rule fired",

@@ -1,8 +1,20 @@
 """Opens the proxy's own connections to the server."""
 
+import asyncio
+import getpass
+import os
+import ssl
 from typing import Final
 
 import asyncpg
+from asyncpg.connect_utils import SessionAttribute
+
+from pgwlm.control import verified_login
+from pgwlm.control.password import find_password
+from pgwlm.policy.errors import ConfigError
+from pgwlm.policy.url import Options, place, servers
+from pgwlm.relay.refusal import Refusal
+from pgwlm.relay.upstream import Upstream, pinned_context
 
 CONNECT_TIMEOUT: Final = 5.0
 COMMAND_TIMEOUT: Final = 5.0
@@ -15,6 +27,18 @@ FAILURES: Final = (
     asyncpg.InternalClientError,
 )
 
+ROLE: Final = "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::bool"
+_IDEAL: Final = 2
+
+_SETTINGS: Final = {
+    # No object that a user can create may stand in for a built-in one.
+    "search_path": "pg_catalog, pg_temp",
+    "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    "default_transaction_isolation": "read committed",
+    "idle_session_timeout": "0",
+}
+
 
 def cause_of(failure: BaseException) -> str:
     """For a message. Some failures, such as a timeout, have no text of their own."""
@@ -22,23 +46,118 @@ def cause_of(failure: BaseException) -> str:
     return str(failure) or unnamed
 
 
-async def connect(url: str, application_name: str) -> asyncpg.Connection:
-    """Connect as the control role.
+def suitability(target: str, standby: bool, read_only: bool) -> int:
+    """How well a server meets `target_session_attrs`: 0 for not at all, and more for better."""
+    ideal = {
+        "primary": not standby,
+        "read-write": not read_only,
+        "standby": standby,
+        "prefer-standby": standby,
+        "read-only": read_only,
+    }
+    return _IDEAL if ideal.get(target, True) else int(target == "prefer-standby")
+
+
+async def connect(url: str, application_name: str, *, any_role: bool = False) -> asyncpg.Connection:
+    """Connect as the control role, to the first host that suits. Raises one of FAILURES.
 
     A call that outlasts COMMAND_TIMEOUT raises TimeoutError; pass `timeout=` for longer work.
     Drop a connection that timed out with `terminate()`, because `close()` waits for the server.
     """
-    return await asyncpg.connect(
-        url,
-        timeout=CONNECT_TIMEOUT,
-        command_timeout=COMMAND_TIMEOUT,
-        server_settings={
-            "application_name": application_name,
-            # No object that a user can create may stand in for a built-in one.
-            "search_path": "pg_catalog, pg_temp",
-            "jit": "off",
-            "max_parallel_workers_per_gather": "0",
-            "default_transaction_isolation": "read committed",
-            "idle_session_timeout": "0",
-        },
-    )
+    try:
+        found = await asyncio.to_thread(servers, url)
+        target = "" if any_role else found[0]["target_session_attrs"]
+        if target == "prefer-standby":
+            choices = [(server, wanted) for wanted in ("standby", "") for server in found]
+        else:
+            choices = [(server, target) for server in found]
+        causes = {}
+        for server, wanted in choices:
+            try:
+                return await _suitable(await _open(server, application_name), wanted)
+            except (OSError, asyncpg.CannotConnectNowError) as error:
+                causes[place(server)] = cause_of(error)
+    except (ConfigError, Refusal) as error:
+        raise ConnectionError(str(error)) from None
+    places = " or ".join(f"{where} ({cause})" for where, cause in causes.items())
+    raise ConnectionError(f"cannot use PostgreSQL at {places}")
+
+
+async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Connection:
+    try:
+        if target and not suitability(target, *(await connection.fetch(ROLE))[0]):
+            raise ConnectionError(f"it does not meet target_session_attrs={target}")
+    except BaseException:
+        connection.terminate()
+        raise
+    return connection
+
+
+async def _open(server: Options, application_name: str) -> asyncpg.Connection:
+    user = server.get("user") or getpass.getuser()
+    server = {"user": user, "dbname": user} | server
+    upstream, password = await asyncio.to_thread(_prepare, server)
+    settings = _SETTINGS | {"application_name": application_name}
+    if "options" in server:
+        settings["options"] = server["options"]
+
+    async def attempt(context: ssl.SSLContext | None) -> asyncpg.Connection:
+        return await asyncpg.connect(
+            host=upstream.address or upstream.host or upstream.default_host(),
+            port=upstream.port,
+            user=user,
+            password=password,
+            database=server["dbname"],
+            ssl=context or False,
+            direct_tls=upstream.direct_tls,
+            target_session_attrs=SessionAttribute.any,
+            krbsrvname=server.get("krbsrvname"),
+            timeout=timeout,
+            command_timeout=COMMAND_TIMEOUT,
+            server_settings=settings,
+        )
+
+    timeout = upstream.connect_timeout or CONNECT_TIMEOUT
+    if verified_login.is_wanted(server):
+        async with asyncio.timeout(timeout):
+            certificate = await verified_login.verified_certificate(server, upstream, password)
+        if certificate is None:
+            return await attempt(None)
+        return await attempt(_identify(pinned_context(upstream.host, certificate), server))
+    first, *second = (upstream.context if tls else None for tls in upstream.attempts)
+    try:
+        return await attempt(first)
+    except (ConnectionRefusedError, asyncpg.InvalidPasswordError):
+        raise
+    except (ConnectionError, ssl.SSLError, asyncpg.InvalidAuthorizationSpecificationError) as error:
+        if not second:
+            raise
+        try:
+            return await attempt(second[0])
+        except ConnectionError:  # the server has no TLS, which says less than the first error
+            raise error from None
+
+
+def _prepare(server: Options) -> tuple[Upstream, str]:
+    """All that reads a file or runs a command."""
+    upstream, password = Upstream.from_options(server), find_password(server)
+    if any("\udc80" <= character <= "\udcff" for character in password):
+        raise ConfigError("the control role's password must be UTF-8")
+    if upstream.context:
+        _identify(upstream.context, server)
+    return upstream, password
+
+
+def _identify(context: ssl.SSLContext, server: Options) -> ssl.SSLContext:
+    """Adds the control role's certificate. Clients' connections have contexts of their own."""
+    usual = os.path.expanduser("~/.postgresql/postgresql")
+    certificate = server.get("sslcert", f"{usual}.crt")
+    key = server.get("sslkey", f"{usual}.key" if os.path.exists(f"{usual}.key") else None)
+    if server.get("sslcertmode") != "disable" and os.path.exists(certificate):
+        try:
+            context.load_cert_chain(certificate, key, server.get("sslpassword", ""))
+        except OSError as error:
+            raise ConfigError(
+                f"cannot load sslcert {certificate}: {error}. Check sslkey and sslpassword"
+            ) from None
+    return context

@@ -9,7 +9,7 @@ from pgwlm.control.probe import AS_MONITOR, AS_SUPERUSER, BY_FUNCTION, Probe
 
 # The probe counts only if a superuser owns it: anyone else's code would run as the control role.
 _FACTS: Final = """
-    SELECT pg_postmaster_start_time(),
+    SELECT pg_postmaster_start_time(), pg_is_in_recovery(),
            current_setting('server_version_num')::int,
            current_setting('max_connections')::int
                - current_setting('superuser_reserved_connections')::int
@@ -32,6 +32,7 @@ _FACTS: Final = """
 
 class Facts(NamedTuple):
     started: datetime  # tells one server from another
+    standby: bool
     version: int
     connection_room: int
     synchronous_standbys: bool

@@ -31,6 +31,10 @@ REFRESH_INTERVAL: Final = 1.0
 _QUIET_HOST_INTERVAL: Final = 30.0
 _RENICE_INTERVAL: Final = 0.01
 
+_STANDBY: Final = (
+    "the upstream is a standby, so clients can only read, no history is stored and /readyz fails."
+    " Name the primary, or list all hosts. If you mean it, add target_session_attrs=any to the URL."
+)
 _TERMINATE: Final = "SELECT pg_terminate_backend($1)"
 _AWAITS_STANDBY: Final = "SELECT wait_event = 'SyncRep' FROM pg_stat_get_activity($1)"
 
@@ -39,6 +43,7 @@ class Monitor:
     def __init__(self, settings: Settings, manager: WorkloadManager) -> None:
         self.connected = False
         self.sources: dict[str, str] = {}  # empty until the server has been seen
+        self.expects_standby = False
         self.failures = 0
         self.memory_pressure = False
         self._settings = settings
@@ -74,6 +79,10 @@ class Monitor:
     @property
     def connection_room(self) -> int | None:
         return self._facts.connection_room if self._facts else None
+
+    @property
+    def unwanted_standby(self) -> bool:
+        return self._facts is not None and self._facts.standby and not self.expects_standby
 
     def problems(self, policy: Policy) -> list[str]:
         """The policy's abort and hop rules that this server offers no source for."""
@@ -188,6 +197,7 @@ class Monitor:
             manager.set_roles(memberships)
         warnings = missing_privileges(facts) + self.problems(manager.policy)
         warnings += dead_rules(manager.policy, self.sources, guards=False)
+        warnings += [_STANDBY] if self.unwanted_standby else []
         for warning in warnings:
             if warning not in self._warned:
                 log.warning("%s", warning)

@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from urllib.parse import urlsplit
 
 from pgwlm.control.channel import Channel
 from pgwlm.control.facts import find_access, read_facts
 from pgwlm.control.reconnect import reconnecting
 from pgwlm.control.sampler import FAST_INTERVAL, Sampler
 from pgwlm.control.sources import dead_rules, metric_sources
+from pgwlm.policy.url import format_url, parse_url, place, servers
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.scaling import Replica
 
@@ -28,7 +28,7 @@ async def watch_replicas(manager: WorkloadManager) -> None:
 
 
 async def _keep_watching(manager: WorkloadManager, replica: Replica) -> None:
-    where = urlsplit(replica.url).netloc.rpartition("@")[2]
+    where = place(servers(replica.url)[0])
     await reconnecting(
         partial(_watch, manager, replica),
         lambda cause: f"no control connection to replica {where}: {cause}",
@@ -59,7 +59,8 @@ async def _watch(manager: WorkloadManager, replica: Replica, connected: Callable
 
 def _control_url(replica_url: str, upstream_url: str) -> str:
     """A replica has the primary's roles, so its URL may leave out the role and the database."""
-    replica, upstream = urlsplit(replica_url), urlsplit(upstream_url)
-    login, at, _ = upstream.netloc.rpartition("@")
-    netloc = replica.netloc if "@" in replica.netloc else login + at + replica.netloc
-    return replica._replace(netloc=netloc, path=replica.path.strip("/") or upstream.path).geturl()
+    replica, upstream = parse_url(replica_url), parse_url(upstream_url)
+    login = ("user", "password", "passfile", "password_file", "password_command")
+    shared = ("dbname",) if "user" in replica else ("dbname", *login)
+    inherited = {name: upstream[name] for name in shared if name in upstream}
+    return format_url(inherited | replica | {"target_session_attrs": ""})

@@ -7,12 +7,12 @@ from difflib import get_close_matches
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Any, Final
-from urllib.parse import parse_qsl, urlsplit
 
 from pgwlm.policy import values
 from pgwlm.policy.errors import ConfigError, quoted
 from pgwlm.policy.settings import Address, Network, Settings
 from pgwlm.policy.table import Keys, Table
+from pgwlm.policy.url import check_url, format_url, parse_url
 
 VARIABLE_PREFIX: Final = "PGWLM_"
 CONFIG_VARIABLE: Final = "PGWLM_CONFIG"
@@ -58,14 +58,9 @@ def _url(value: object) -> str:
     if not _URL_START.match(url := _secret(value)):
         raise ValueError("expected a URL such as postgresql://role@host:5432/database")
     try:
-        # Drivers quote a bad port or option in their errors, and it may be part of the password.
-        parts = urlsplit(url)
-        _ = parts.port, parse_qsl(parts.query, strict_parsing=True)
-    except ValueError:
-        raise ValueError(
-            "expected a URL with one host, a numeric port and name=value options; "
-            "percent-encode any / ? # @ [ or ] in its password"
-        ) from None
+        check_url(url)
+    except ConfigError as problem:
+        raise ValueError(str(problem)) from None
     return url
 
 
@@ -83,6 +78,8 @@ def _path(value: object) -> Path:
 
 SETTING_KEYS: Final[Keys] = {
     "upstream": _url,
+    "password_file": _path,
+    "password_command": _secret,
     "listen": _address,
     "http": _address,
     "http_token": _secret,
@@ -131,7 +128,18 @@ def merge_settings(
                 given[key] = read(source[1])
             except ValueError as problem:
                 raise ConfigError(f"{source[0]}: {problem}") from None
+    if "upstream" in given:
+        given["upstream"] = _with_password_source(given["upstream"], given)
     return Settings(**given)
+
+
+def _with_password_source(url: str, given: Mapping[str, Any]) -> str:
+    """So that every connection made from the URL finds it. No URL that a user gives may hold it."""
+    source = {key: str(given[key]) for key in ("password_file", "password_command") if key in given}
+    if len(source) > 1:
+        raise ConfigError("give password_file or password_command, but not both")
+    options = parse_url(url)
+    return format_url(options | source) if source and "password" not in options else url
 
 
 def overriding(

@@ -26,6 +26,8 @@ class Settings:
     """Times are seconds and sizes are bytes."""
 
     upstream: str = field(default="", repr=False)
+    password_file: Path | None = None  # these two also travel inside `upstream`
+    password_command: str | None = field(default=None, repr=False)
     listen: Address = _DEFAULT_LISTEN
     http: Address = _DEFAULT_HTTP
     http_token: str | None = field(default=None, repr=False)

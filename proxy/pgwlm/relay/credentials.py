@@ -54,7 +54,7 @@ class Credentials:
             raise _failure("the server asks for more than a password")
 
     async def _scram(self, backend: Backend, request: bytes) -> None:
-        binding = _channel_binding(backend, request)
+        binding = channel_binding(backend, request)
         mechanism = authentication.SCRAM_PLUS if binding else authentication.SCRAM
         header = b"p=tls-server-end-point,," if binding else b"n,,"
         nonce = b64encode(secrets.token_bytes(18))
@@ -96,7 +96,16 @@ class Credentials:
         return password
 
 
-def _channel_binding(backend: Backend, request: bytes) -> bytes:
+def scram_verifier(password: bytes) -> str:
+    """What the server stores for a password."""
+    salt, iterations = secrets.token_bytes(16), 4096
+    salted = hashlib.pbkdf2_hmac("sha256", _normalized(password), salt, iterations)
+    stored_key = hashlib.sha256(_sign(salted, b"Client Key")).digest()
+    parts = [b64encode(each).decode() for each in (salt, stored_key, _sign(salted, b"Server Key"))]
+    return "SCRAM-SHA-256${}:{}${}:{}".format(iterations, *parts)
+
+
+def channel_binding(backend: Backend, request: bytes) -> bytes:
     """The hash of the server's certificate; empty where SCRAM can't be bound to one."""
     certificate = backend.certificate
     if not certificate or authentication.SCRAM_PLUS not in authentication.mechanisms(request):

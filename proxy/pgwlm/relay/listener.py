@@ -89,12 +89,22 @@ class Listener:
         upstream, certificate = await asyncio.to_thread(prepare, settings)
         if settings.listen != self._settings.listen:
             await self._move(settings.listen)
+        self._settings, self._certificate = settings, certificate
+        self.change_server(upstream)
+
+    def change_server(self, upstream: Upstream) -> None:
         moved = not upstream.is_same_server(self.upstream)
-        self._settings, self.upstream, self._certificate = settings, upstream, certificate
+        self.upstream = upstream
         if moved:
             # Nothing watches the old server any more, and its pids mean nothing on the new one.
             self._server_checks_clients = True
             self._wind_down(Refusal("moved", CANNOT_CONNECT_NOW, "pgwlm has changed servers"))
+
+    def drop_former_server(self) -> None:
+        """Statements on a dead server would keep their slots until TCP gave up on it."""
+        for connection in self._all():
+            if not connection.backend.upstream.is_same_server(self.upstream):
+                connection.abort()
 
     async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
         """Refuse logins, and let work end. The port stays open meanwhile, for cancel requests."""

@@ -6,13 +6,15 @@ client certificate belong to the control connection and are never read here.
 
 import asyncio
 import os
+import socket
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote, urlsplit
+from typing import Any
 
 from pgwlm.policy.errors import ConfigError
+from pgwlm.policy.url import Options, servers
 from pgwlm.relay.certificate import ALPN
 from pgwlm.relay.channel import Channel
 from pgwlm.wire.messages import ProtocolError
@@ -29,18 +31,14 @@ _ATTEMPTS = {
     "verify-ca": (True,),
     "verify-full": (True,),
 }
-_VARIABLES = {
-    "host": "PGHOST",
-    "port": "PGPORT",
-    "service": "PGSERVICE",
-    "sslmode": "PGSSLMODE",
-    "sslnegotiation": "PGSSLNEGOTIATION",
-    "sslrootcert": "PGSSLROOTCERT",
-    "sslcrl": "PGSSLCRL",
-    "ssl_min_protocol_version": "PGSSLMINPROTOCOLVERSION",
-    "ssl_max_protocol_version": "PGSSLMAXPROTOCOLVERSION",
+_TCP_OPTIONS = {
+    "keepalives_idle": "TCP_KEEPIDLE",
+    "keepalives_interval": "TCP_KEEPINTVL",
+    "keepalives_count": "TCP_KEEPCNT",
+    "tcp_user_timeout": "TCP_USER_TIMEOUT",
 }
 _TLS_VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
+_VERIFY_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
 _SOCKET_DIRECTORIES = ("/run/postgresql", "/var/run/postgresql", "/tmp")
 
 
@@ -51,44 +49,60 @@ class Upstream:
     attempts: tuple[bool, ...]
     context: ssl.SSLContext | None = None
     direct_tls: bool = False
+    address: str = ""  # libpq's hostaddr: then `host` is only the name in the certificate
+    connect_timeout: float = 0.0  # 0 for the caller's default
+    target: str = ""  # target_session_attrs
+    socket_options: tuple[tuple[int, int, int], ...] = ()
 
     @classmethod
     def from_url(cls, url: str, environ: Mapping[str, str] = os.environ) -> "Upstream":
         """Raises ConfigError, whose text never holds the URL's password."""
-        options = {name: environ[key] for name, key in _VARIABLES.items() if environ.get(key)}
-        options |= _url_options(url)
-        host, port = options.get("host", ""), options.get("port", "5432")
-        if "," in host or "," in port:
-            raise ConfigError(
-                "upstream names several hosts, but pgwlm manages one server. Give one name that "
-                "follows the primary, or change upstream and reload after a failover."
-            )
-        if "service" in options or "hostaddr" in options:
-            raise ConfigError(
-                "upstream: service, PGSERVICE and hostaddr are not supported. "
-                "Put the host and port in the URL."
-            )
-        if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
-            raise ConfigError("upstream: the port must be a number from 1 to 65535.")
-        system_roots = options.get("sslrootcert") == "system"
-        mode = options.get("sslmode", "verify-full" if system_roots else "prefer").lower()
-        if mode not in _ATTEMPTS:
-            raise ConfigError(f"upstream: sslmode {mode!r} is not one of {', '.join(_ATTEMPTS)}.")
-        if mode == "disable" or host.startswith("/"):
-            return cls(host, int(port), _ATTEMPTS["disable"])
-        if system_roots and mode != "verify-full":
-            raise ConfigError("upstream: sslrootcert=system needs sslmode=verify-full.")
-        direct = options.get("sslnegotiation") == "direct"
+        try:
+            server, *others = servers(url, environ)
+            if others:
+                raise ConfigError("it names several hosts; give one URL for each")
+            return cls.from_options(server)
+        except ConfigError as error:
+            raise ConfigError(f"upstream: {error}") from None
+
+    @classmethod
+    def from_options(cls, server: Options) -> "Upstream":
+        host, system_roots = server["host"], server.get("sslrootcert") == "system"
+        mode = server.get("sslmode", "verify-full" if system_roots else "prefer")
+        if host.startswith("/"):
+            mode = "disable"
+        direct = mode != "disable" and server.get("sslnegotiation") == "direct"
+        if system_roots and mode not in ("disable", "verify-full"):
+            raise ConfigError("sslrootcert=system needs sslmode=verify-full.")
         if direct and not all(_ATTEMPTS[mode]):
-            raise ConfigError("upstream: sslnegotiation=direct needs sslmode=require or stricter.")
-        return cls(host, int(port), _ATTEMPTS[mode], _tls_context(mode, options), direct)
+            raise ConfigError("sslnegotiation=direct needs sslmode=require or stricter.")
+        return cls(
+            host,
+            int(server["port"]),
+            _ATTEMPTS[mode],
+            None if mode == "disable" else _tls_context(mode, server),
+            direct,
+            server["hostaddr"],
+            max(0, int(server.get("connect_timeout", 0))),
+            server["target_session_attrs"],
+            _socket_options(server),
+        )
 
     @property
     def requires_tls(self) -> bool:
         return all(self.attempts)
 
     def is_same_server(self, other: "Upstream") -> bool:
-        return (self.host, self.port) == (other.host, other.port)
+        return (self.host, self.address, self.port) == (other.host, other.address, other.port)
+
+    def suits(self, parameters: Mapping[str, str]) -> bool:
+        """Whether a server that says this at login is of the kind that was asked for.
+
+        Only recovery counts, since a client's own role may well be read-only on a primary.
+        """
+        if parameters.get("in_hot_standby") == "on":
+            return self.target not in ("primary", "read-write")
+        return self.target != "standby"
 
     async def connect(self, tls: bool, address: str | None = None) -> Channel:
         """A socket ready for a startup packet; to `address`, if the name is not to be looked up.
@@ -96,12 +110,16 @@ class Upstream:
         It lacks the TLS that was asked for only where the server declines and sslmode permits.
         """
         loop = asyncio.get_running_loop()
-        host = self.host or self._default_host()
-        async with asyncio.timeout(CONNECT_TIMEOUT):
+        host = self.host or self.default_host()
+        async with asyncio.timeout(self.connect_timeout or CONNECT_TIMEOUT):
             if host.startswith("/"):
                 return (await loop.create_unix_connection(Channel, self._socket_path(host)))[1]
-            _, channel = await loop.create_connection(Channel, address or host, self.port)
+            _, channel = await loop.create_connection(
+                Channel, address or self.address or host, self.port
+            )
             try:
+                for option in self.socket_options:
+                    channel.transport.get_extra_info("socket").setsockopt(*option)
                 if tls and self.context and await self._agrees_to_tls(channel):
                     await channel.start_tls(self.context, host)
             except BaseException:
@@ -123,35 +141,54 @@ class Upstream:
     def _socket_path(self, directory: str) -> str:
         return f"{directory}/.s.PGSQL.{self.port}"
 
-    def _default_host(self) -> str:
+    def default_host(self) -> str:
         found = (each for each in _SOCKET_DIRECTORIES if os.path.exists(self._socket_path(each)))
         return next(found, "localhost")
 
 
-def _url_options(url: str) -> dict[str, str]:
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        parts = None
-    if parts is None or parts.scheme not in ("postgresql", "postgres"):
-        raise ConfigError("upstream must be a URL such as postgresql://role@host:5432/database.")
-    place = parts.netloc.rpartition("@")[2]
-    host, colon, port = place.rpartition(":")
-    if not colon or place.endswith("]"):
-        host, port = place, ""
-    given = {"host": unquote(host.strip("[]")), "port": port}
-    # The URL's own host and port win over its parameters, as they do for the control connection.
-    return dict(parse_qsl(parts.query)) | {name: value for name, value in given.items() if value}
+class _ClientContext(ssl.SSLContext):
+    """Names the server itself, because asyncpg would name whatever address it dialled."""
+
+    server_name = ""
+
+    def wrap_bio(self, incoming: Any, outgoing: Any, *_: Any, **__: Any) -> ssl.SSLObject:
+        return super().wrap_bio(incoming, outgoing, server_hostname=self.server_name)
 
 
-def _tls_context(mode: str, options: dict[str, str]) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = mode == "verify-full"
+def pinned_context(host: str, certificate: bytes) -> ssl.SSLContext:
+    """Trusts this one certificate, whoever signed it and whatever its dates."""
+    context = _client_context(host)
+    context.load_verify_locations(cadata=certificate)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN | _VERIFY_NO_CHECK_TIME
+    return context
+
+
+def _client_context(host: str) -> ssl.SSLContext:
+    context = _ClientContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.server_name = host or "localhost"
+    context.check_hostname = False
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols([ALPN])
-    if version := _tls_version(options, "ssl_min_protocol_version"):
+    return context
+
+
+def _socket_options(server: Options) -> tuple[tuple[int, int, int], ...]:
+    return (
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(server.get("keepalives") != "0")),
+        *(
+            (socket.IPPROTO_TCP, getattr(socket, constant), int(server[name]))
+            for name, constant in _TCP_OPTIONS.items()
+            if int(server.get(name, 0)) > 0 and hasattr(socket, constant)
+        ),
+    )
+
+
+def _tls_context(mode: str, options: Options) -> ssl.SSLContext:
+    context = _client_context(options["host"])
+    context.check_hostname = mode == "verify-full"
+    if version := _TLS_VERSIONS.get(options.get("ssl_min_protocol_version", "")):
         context.minimum_version = version
-    if version := _tls_version(options, "ssl_max_protocol_version"):
+    if version := _TLS_VERSIONS.get(options.get("ssl_max_protocol_version", "")):
         context.maximum_version = version
     home = Path(os.path.expanduser("~/.postgresql"))
     roots = options.get("sslrootcert", str(home / "root.crt"))
@@ -161,6 +198,9 @@ def _tls_context(mode: str, options: dict[str, str]) -> ssl.SSLContext:
             context.load_default_certs()
         elif mode.startswith("verify") or os.path.exists(roots):  # as libpq: any mode uses them
             context.load_verify_locations(roots)
+            if "sslcrldir" in options:
+                context.load_verify_locations(capath=options["sslcrldir"])
+                context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
             if "sslcrl" in options or os.path.exists(revoked):
                 context.load_verify_locations(revoked)
                 context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
@@ -169,13 +209,7 @@ def _tls_context(mode: str, options: dict[str, str]) -> ssl.SSLContext:
     except OSError as error:
         files = f"{roots} or {revoked}" if "sslcrl" in options else roots
         raise ConfigError(
-            f"upstream: cannot load {files}: {error}. Point sslrootcert at the PEM certificate of "
+            f"cannot load {files}: {error}. Point sslrootcert at the PEM certificate of "
             "the server's authority, or use sslrootcert=system."
         ) from error
     return context
-
-
-def _tls_version(options: dict[str, str], name: str) -> ssl.TLSVersion | None:
-    if name in options and options[name].lower() not in _TLS_VERSIONS:
-        raise ConfigError(f"upstream: {name} must be TLSv1.2 or TLSv1.3.")
-    return _TLS_VERSIONS.get(options.get(name, "").lower())

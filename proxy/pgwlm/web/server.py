@@ -103,6 +103,8 @@ class WebServer:
             return web.Response(status=503, text="not accepting clients\n")
         if not self._parts.monitor.connected:
             return web.Response(status=503, text="PostgreSQL is not reachable\n")
+        if self._parts.monitor.unwanted_standby:
+            return web.Response(status=503, text="PostgreSQL is a standby\n")
         return web.Response(text="ready\n")
 
 

@@ -46,6 +46,10 @@ async def open_checked(url: str) -> asyncpg.Connection:
     """Raises NotInstalledError, or one of FAILURES."""
     connection = await connect(url, _APPLICATION_NAME)
     try:
+        if await connection.fetchval("SELECT pg_is_in_recovery()"):
+            raise NotInstalledError(
+                "a fleet needs a primary as its upstream, and this is a standby"
+            )
         version = await schema.installed_version(connection)
         if version >= schema.VERSION and await connection.fetchval(_MAY_JOIN):
             return connection

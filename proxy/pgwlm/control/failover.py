@@ -1,0 +1,149 @@
+"""Chooses, among the upstream's hosts, the one server that the whole proxy uses.
+
+Logins and the proxy's own connections never choose for themselves: a pid means nothing on another
+server.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Final
+
+import asyncpg
+
+from pgwlm.control.connect import ROLE, connect, suitability
+from pgwlm.control.reconnect import reconnecting
+from pgwlm.policy.errors import ConfigError
+from pgwlm.policy.settings import Settings
+from pgwlm.policy.url import narrowed, place, servers
+from pgwlm.relay.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+_ASK_INTERVAL: Final = 0.5
+_SILENCE: Final = 2.0  # after this long without an answer, a host counts as down
+_ROLE_UNKNOWN: Final = 0.5  # up, but it refuses the control role; below any suitable host
+
+
+@dataclass(slots=True)
+class _Host:
+    url: str
+    place: str
+    upstream: Upstream  # made in advance, so that a failover reads no file and can't fail
+    score: float = 0.0
+    heard_at: float = -math.inf
+
+    def standing(self) -> float:
+        return self.score if time.monotonic() < self.heard_at + _SILENCE else 0.0
+
+
+class Failover:
+    """With one host, it opens no connection and never changes its choice."""
+
+    def __init__(self, url: str) -> None:
+        """Raises ConfigError."""
+        try:
+            found = servers(url)
+            self._hosts = [
+                _Host(
+                    narrowed(url, server) if len(found) > 1 else url,
+                    place(server),
+                    Upstream.from_options(server),
+                )
+                for server in found
+            ]
+        except ConfigError as error:
+            raise ConfigError(f"upstream: {error}") from None
+        self.url = url
+        self._target = found[0]["target_session_attrs"]
+        self._chosen = self._hosts[0]
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def place(self) -> str:
+        return self._chosen.place
+
+    @property
+    def upstream(self) -> Upstream:
+        return self._chosen.upstream
+
+    @property
+    def expects_standby(self) -> bool:
+        return self._target in ("any", "standby", "read-only", "prefer-standby")
+
+    @property
+    def wants_primary(self) -> bool:
+        return self._target in ("primary", "read-write")
+
+    def narrow(self, settings: Settings) -> Settings:
+        """The settings with the chosen host as their only one."""
+        return replace(settings, upstream=self._chosen.url)
+
+    def renew(self, fresh: "Failover") -> None:
+        """Takes over the certificates of one that has just been made from the same URL."""
+        upstreams = {host.url: host.upstream for host in fresh._hosts}
+        for host in self._hosts:
+            host.upstream = upstreams.get(host.url, host.upstream)
+
+    async def start(self, in_use: str, change_is_due: Callable[[], None]) -> None:
+        """Makes a first choice. The host at `in_use` is kept unless another is better."""
+        if len(self._hosts) == 1:
+            return
+        self._hosts.sort(key=lambda host: host.place != in_use)
+        self._chosen = self._hosts[0]
+        for host in self._hosts:
+            complaint = partial("cannot ask {} for its role: {}".format, host.place)
+            watching = reconnecting(partial(self._watch, host), complaint)
+            self._tasks.append(asyncio.create_task(watching))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SILENCE):
+                while any(host.heard_at == -math.inf for host in self._hosts):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+        self._chosen = max(self._hosts, key=_Host.standing)
+        log.info("using PostgreSQL at %s", self.place)
+        self._tasks.append(asyncio.create_task(self._compare(change_is_due)))
+
+    def choose(self) -> bool:
+        """Moves to a better host, and says whether there was one."""
+        best = self._better()
+        if best is not None:
+            log.warning("failing over from %s to %s", self.place, best.place)
+            self._chosen = best
+        return best is not None
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _better(self) -> _Host | None:
+        """Nothing is given up for a host whose role is unknown: it may be a standby."""
+        best = max(self._hosts, key=_Host.standing)
+        return best if best.standing() > max(self._chosen.standing(), _ROLE_UNKNOWN) else None
+
+    async def _compare(self, change_is_due: Callable[[], None]) -> None:
+        while True:
+            await asyncio.sleep(_ASK_INTERVAL / 2)
+            if self._better():
+                change_is_due()
+
+    async def _watch(self, host: _Host, connected: Callable[[], None]) -> None:
+        try:
+            connection = await connect(host.url, "pgwlm failover", any_role=True)
+        except Exception as error:
+            refused = isinstance(error, asyncpg.InvalidAuthorizationSpecificationError)
+            host.score, host.heard_at = _ROLE_UNKNOWN if refused else 0.0, time.monotonic()
+            raise
+        try:
+            connected()
+            while True:
+                ((standby, read_only),) = await connection.fetch(ROLE)
+                host.score = suitability(self._target, standby, read_only)
+                host.heard_at = time.monotonic()
+                await asyncio.sleep(_ASK_INTERVAL)
+        finally:
+            connection.terminate()

@@ -1,0 +1,70 @@
+"""A list of hosts as the upstream, and a standby."""
+
+from contextlib import suppress
+
+import psycopg
+import pytest
+
+from tests.harness import CONTROL_ROLE, PASSWORD, wait_until, wire
+
+ONE_SLOT = '[[queue]]\nname = "main"\nquery_concurrency = 1\n'
+
+
+def upstream(*ports, options=""):
+    hosts = ",".join(f"127.0.0.1:{port}" for port in ports)
+    return "--upstream", f"postgresql://{CONTROL_ROLE}:{PASSWORD}@{hosts}/test?{options}"
+
+
+def port_reached(p):
+    with suppress(psycopg.OperationalError), p.connect(connect_timeout=2) as connection:
+        return connection.execute("SELECT inet_server_port()").fetchone()[0]
+
+
+@pytest.mark.parametrize("failure", ["stops", "falls silent"])
+def test_logins_and_history_follow_a_promotion(new_db, new_replica, proxy, tcp_relay, failure):
+    db = new_db()
+    db.install()
+    db.execute("CREATE TABLE t (n int)")
+    standby, network = new_replica(db), tcp_relay(db.port)
+    p = proxy(ONE_SLOT, *upstream(standby.port, network.port), db=db)
+    assert port_reached(p) == db.port
+    stranded = p.wire()
+    stranded.send(wire.query("SELECT pg_sleep(600)"))
+    p.wait_for_metric("pgwlm_queue_running", 1, queue="main")
+
+    if failure == "stops":
+        db.cluster.stop()
+        p.wait_for_log(f"cannot ask 127.0.0.1:{network.port}")
+    else:
+        network.stall()
+    assert "failing over" not in p.log()
+    standby.sql("SELECT pg_promote()")
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
+    assert stranded.read_to_end().rows == []
+    p.connect().execute("INSERT INTO t VALUES (1)")
+    p.wait_ready()
+    stored = "SELECT count(*) FROM wlm.svv_wlm_query_history h WHERE h::text LIKE '%INSERT INTO t%'"
+    wait_until(lambda: standby.sql(stored, "test") == "1", "history on the new primary")
+    assert p.reload()
+    assert port_reached(p) == standby.port
+
+
+def test_a_standby_is_recognised_and_used_only_as_the_url_allows(new_db, new_replica, proxy):
+    db = new_db()
+    standby = new_replica(db)
+    unasked = proxy("", *upstream(standby.port), db=db, ready=False)
+    unasked.wait_for_log("the upstream is a standby")
+    assert unasked.get("/readyz") == (503, "PostgreSQL is a standby\n")
+    assert port_reached(unasked) == standby.port
+
+    strict = upstream(standby.port, options="target_session_attrs=read-write")
+    refusing = proxy("", *strict, db=db, ready=False)
+    with pytest.raises(ConnectionRefusedError, match=r"57P03.*target_session_attrs=read-write"):
+        refusing.wire()
+
+    both = upstream(db.port, standby.port, options="target_session_attrs=prefer-standby")
+    assert port_reached(proxy("", *both, db=db)) == standby.port
+
+    standby.sql("SELECT pg_promote()")
+    unasked.wait_ready()
+    assert port_reached(refusing) == standby.port
