@@ -26,7 +26,7 @@ x-locked-down: &locked-down
 x-proxy: &proxy
   <<: *locked-down
   environment:
-    PGWLM_UPSTREAM: postgresql://wlm_control@postgres:5432/app
+    PGWLM_UPSTREAM: postgresql://wlm_control@postgres:5432/pgwlm
     PGPASSWORD: ${CONTROL_PASSWORD:-control}
     PGWLM_LISTEN: 0.0.0.0:5439
     PGWLM_HTTP: 0.0.0.0:9439
@@ -76,7 +76,7 @@ services:
 
   install:
     <<: *locked-down
-    command: [install, --upstream, "postgresql://postgres@postgres:5432/app", --control-role, wlm_control]
+    command: [install, --upstream, "postgresql://postgres@postgres:5432/pgwlm", --control-role, wlm_control]
     environment:
       PGPASSWORD: ${POSTGRES_PASSWORD:-postgres}
     depends_on:

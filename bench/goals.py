@@ -219,11 +219,11 @@ def history(stage):
         readers = []
         for rows in (10_000, 100_000):
             database = f"history_{rows}"
-            cluster.sql(f"CREATE DATABASE {database}")
             install(cluster, database)
             cluster.sql(system_tables.HISTORY.format(rows=rows) + "VACUUM ANALYZE", database)
-            target, _ = stack.enter_context(stage.pgwlm(database=database))
-            readers.append(stack.enter_context(target._replace(user="watcher").connect()))
+            target, _ = stack.enter_context(stage.pgwlm(control_database=database))
+            watcher = target._replace(user="watcher", database=database)
+            readers.append(stack.enter_context(watcher.connect()))
         for name in ("queue wait by hour", "who is queued now"):
             sql = system_tables.QUERIES[name]
             yield _times(

@@ -23,10 +23,11 @@ from bench.measuring import (
     wait_for,
 )
 from pgwlm.cli.sandbox.cluster import SUPERUSER, Cluster
-from pgwlm.cli.sandbox.proxy import CONTROL_ROLE, ProxyProcess, install
+from pgwlm.cli.sandbox.proxy import CONTROL_DATABASE, CONTROL_ROLE, ProxyProcess, install
 
 MEGABYTE = 1 << 20
 SETTINGS = {"shared_buffers": "16MB", "log_temp_files": 0, "jit": "off", "autovacuum": "off"}
+FULL_TEXT = {"PGWLM_HISTORY_TEXT": "full"}  # a statement is found by its comment
 POLICY = """
 [[queue]]
 name = "all"
@@ -160,7 +161,7 @@ def tagged(sql):
 def recorded(cluster, sql, column):
     """That column of the history, once the tagged statement has reached it."""
     lookup = f"SELECT {column} FROM wlm.svv_wlm_query_history WHERE strpos(querytxt, %s) > 0"
-    with psycopg.connect(cluster.url(), autocommit=True) as reader:
+    with psycopg.connect(cluster.url(database=CONTROL_DATABASE), autocommit=True) as reader:
         (value,) = wait_for(lambda: reader.execute(lookup, [sql]).fetchone(), f"a record of {sql}")
     return value or {}
 
@@ -224,7 +225,7 @@ def run_planned(cluster, client, sql, metric, kind):
 def measure(cluster, upstream, rounds):
     """Pairs of a figure and its truth, by metric and case."""
     results = {}
-    with ProxyProcess(upstream, POLICY, ["--cores", psutil.cpu_count()]) as proxy:
+    with ProxyProcess(upstream, POLICY, ["--cores", psutil.cpu_count()], env=FULL_TEXT) as proxy:
         login = {"port": proxy.port, "user": SUPERUSER, "autocommit": True}
         with psycopg.connect(cluster.url(), prepare_threshold=None, **login) as client:
             for _ in range(rounds):
@@ -255,7 +256,10 @@ def main():
         upstream = install(cluster)
         cluster.sql(DATA.format(rows=options.rows, directory=cluster.directory))
         probed = measure(cluster, upstream, options.rounds)
-        cluster.sql("DROP FUNCTION wlm.probe_processes, wlm.probe_temp_files, wlm.probe_host")
+        cluster.sql(
+            "DROP FUNCTION wlm.probe_processes, wlm.probe_temp_files, wlm.probe_host",
+            CONTROL_DATABASE,
+        )
         unprobed = measure(cluster, upstream, options.rounds)
         print(f"{describe_setup(cluster)}; the worst of {options.rounds} runs\n")
     rows = [

@@ -29,7 +29,7 @@ from bench.protection_load import CLASSES, Load
 from bench.protection_report import Result
 from pgwlm.cli.sandbox.cluster import Cluster, connection_url
 from pgwlm.cli.sandbox.host import SandboxError, clean_environment
-from pgwlm.cli.sandbox.proxy import CONTROL_ROLE, PGWLM, ProxyProcess, install
+from pgwlm.cli.sandbox.proxy import CONTROL_DATABASE, CONTROL_ROLE, PGWLM, ProxyProcess, install
 
 LEAST_GAIN = 3.0
 MOST_ERROR = 0.3
@@ -140,7 +140,8 @@ def accuracy(cluster, upstream, arguments, directory):
 
 def speed(cluster, upstream, arguments, directory):
     cluster.sql(
-        f"TRUNCATE wlm.query_log;\n\\set statements {arguments.statements}\n{GENERATED_HISTORY}"
+        f"TRUNCATE wlm.query_log;\n\\set statements {arguments.statements}\n{GENERATED_HISTORY}",
+        CONTROL_DATABASE,
     )
     policy = directory / "generated.toml"
     seconds = {}

@@ -12,7 +12,7 @@ from bench.pgbouncer import PgBouncer
 from pgwlm.cli.sandbox import host
 from pgwlm.cli.sandbox.cluster import Cluster, connection_url
 from pgwlm.cli.sandbox.host import LOOPBACK, SandboxError, clean_environment
-from pgwlm.cli.sandbox.proxy import CONTROL_ROLE, ProxyProcess, install
+from pgwlm.cli.sandbox.proxy import CONTROL_DATABASE, CONTROL_ROLE, ProxyProcess, install
 
 USER = "bench"
 BYSTANDER = "bystander"  # logs in without a password, so that thousands take little time
@@ -117,12 +117,12 @@ class Stage:
             yield Target(self.cluster, bouncer.port, bouncer.pid, tls)
 
     @contextmanager
-    def pgwlm(self, policy=POLICY, tls=False, database="postgres"):
+    def pgwlm(self, policy=POLICY, tls=False, control_database=CONTROL_DATABASE):
         """The target and the process. With `tls`, both legs use it."""
-        upstream = self.cluster.url(CONTROL_ROLE, database) + _sslmode(tls)
+        upstream = self.cluster.url(CONTROL_ROLE, control_database) + _sslmode(tls)
         flags = ("--tls-cert", self.certificate) if tls else ()
         with ProxyProcess(upstream, policy, flags) as proxy:
-            yield Target(self.cluster, proxy.port, proxy.pid, tls, database=database), proxy
+            yield Target(self.cluster, proxy.port, proxy.pid, tls), proxy
             if "history is not being stored" in proxy.log():
                 raise SandboxError(f"pgwlm was measured with its history off:\n{proxy.log()}")
 

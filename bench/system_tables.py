@@ -18,7 +18,7 @@ from bench.measuring import (
     run_benchmark,
 )
 from pgwlm.cli.sandbox.cluster import Cluster
-from pgwlm.cli.sandbox.proxy import CONTROL_ROLE, ProxyProcess, install
+from pgwlm.cli.sandbox.proxy import CONTROL_DATABASE, CONTROL_ROLE, ProxyProcess, install
 from pgwlm.control.store.store import Store
 from pgwlm.policy.load import load
 from pgwlm.sql.classify import classify
@@ -128,7 +128,9 @@ def seconds_for(connection, sql):
 def read_times(cluster, upstream, rounds):
     with ProxyProcess(upstream) as proxy:
         readers = {
-            name: psycopg.connect(cluster.url(user), port=proxy.port, autocommit=True)
+            name: psycopg.connect(
+                cluster.url(user, CONTROL_DATABASE), port=proxy.port, autocommit=True
+            )
             for name, user in READERS.items()
         }
         medians = {}
@@ -177,8 +179,10 @@ def main():
             cluster.add_login(role)
         upstream = install(cluster)
         progress(f"making {options.rows:,} rows of history")
-        cluster.sql("GRANT pg_monitor TO watcher;" + HISTORY.format(rows=options.rows))
-        cluster.sql("VACUUM ANALYZE")
+        cluster.sql(
+            "GRANT pg_monitor TO watcher;" + HISTORY.format(rows=options.rows), CONTROL_DATABASE
+        )
+        cluster.sql("VACUUM ANALYZE", CONTROL_DATABASE)
         in_proxy, in_server = uvloop.run(write_cost(cluster, upstream, options.seconds))
         medians = read_times(cluster, upstream, options.rounds)
         print(describe_setup(cluster), end="\n\n")

@@ -123,7 +123,7 @@ class Database(Endpoint):
         return name
 
     def install(self):
-        """Creates schema wlm."""
+        """Creates schema wlm here, so that one connection reaches it and the test's tables."""
         install(self.cluster, self.name)
 
     def active(self, containing=""):

@@ -24,8 +24,8 @@ def stack(cleanup):
     return compose.Stack(cleanup)
 
 
-def connect(stack, service, port=5439, password="app"):
-    url = connection_url(stack.port(service, port), "app", "app", password)
+def connect(stack, service, port=5439, password="app", database="app"):
+    url = connection_url(stack.port(service, port), "app", database, password)
     return psycopg.connect(url, autocommit=True)
 
 
@@ -67,6 +67,7 @@ def test_a_query_through_the_stack_reaches_history_and_prometheus(stack):
     with connect(stack, "pgwlm") as client:
         client.execute("SET query_group TO etl")
         client.execute("CREATE TABLE loaded AS SELECT 1 AS n")
+    with connect(stack, "pgwlm", database="pgwlm") as client:
         wait_until(lambda: client.execute("SELECT count(*) FROM stl_wlm_query").fetchone()[0])
 
     def prometheus(path):

@@ -69,6 +69,8 @@ def test_it_compares_shows_rules_and_stays_up_until_ctrl_c(cleanup):
     assert re.search("client: ERROR 57014: .*runaway", output)
 
     psql = re.search("Connect: +(.*)", output)[1].split()
+    assert run(*psql, "-XAtc", "SELECT to_regnamespace('wlm')", check=True).stdout == "\n"
+    psql = re.search("History: +(.*)", output)[1].split()
     aborts = "SELECT trim(rule) FROM stl_wlm_rule_action WHERE action = 'abort'"
     assert run(*psql, "-XAtc", aborts, check=True).stdout == "runaway\n"
     assert demo.end(signal.SIGINT) == 0

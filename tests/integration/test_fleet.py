@@ -107,10 +107,11 @@ def no_query_costs_a_round_trip(_db, a, _b):
 
 def the_tables_show_all_proxies(db, a, b):
     gate = db.gate()
-    first = gate.hold(a.connect())
-    second = queued(b, b.connect(), gate.sql)
+    sql = f"{gate.sql} AS shown"
+    first = gate.hold(a.connect(), sql)
+    second = queued(b, b.connect(), sql)
     assert stays_waiting(b, second)
-    mine = f"strpos(querytxt, '{gate.key}') > 0"
+    mine = "querytxt ~ 'AS shown$'"
     live = f"SELECT state FROM wlm.svv_wlm_queue WHERE {mine} ORDER BY 1"
     wait_until(lambda: db.rows(live) == [("QueuedWaiting",), ("Running",)])
     assert db.rows("SELECT num_query_tasks FROM wlm.stv_wlm_service_class_config"

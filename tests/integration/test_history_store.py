@@ -1,10 +1,12 @@
 """The history store when things go wrong, and when proxies share it."""
 
 import asyncio
+import gc
 import time
 
 import asyncpg
 import pytest
+import uvloop
 
 from pgwlm.cli.sandbox.cluster import connection_url
 from pgwlm.control.connect import connect
@@ -45,7 +47,7 @@ class Recorder:
 
 @pytest.fixture
 def loop():
-    with asyncio.Runner() as runner:
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         yield runner
 
 
@@ -88,7 +90,7 @@ def test_history_keeps_what_a_replay_needs(db, install, recorder):
     r.manager.routing.roles = {"alice": frozenset({"alice", "bi"})}
     r.client.application_name = "tool"
     r.client.settings = {"query_group": "etl", "priority": "low"}
-    text = "SELECT 'é\t\\' FROM t /* controller='a%00b' */".encode()
+    text = "SELECT \"é\t\\\", 7 FROM t /* controller='a%00b' */".encode()
     r.run(text=text)
     assert r.write()
     assert db.rows(
@@ -105,7 +107,7 @@ def test_history_keeps_what_a_replay_needs(db, install, recorder):
                 False,
                 classify(text).fingerprint,
             ),
-            *("completed", False, None, text.decode()),
+            *("completed", False, None, 'SELECT "é\t\\", $1 FROM t'),
         )
     ]
 
@@ -115,10 +117,10 @@ def test_text_that_the_database_cannot_hold_costs_no_rows(db, install, recorder)
     install("western")
     r = recorder(name="western")
     r.client.application_name = "\udcff"
-    r.run(text="SELECT 'é漢' /* a='漢' */".encode() + b"\xff")
+    r.run(text="/* a='漢' */ SELECT é漢".encode() + b"\xff")
     assert r.write()
     found = db.connect(dbname="western").execute("SELECT querytxt FROM wlm.svv_wlm_query_history")
-    assert found.fetchall() == [("SELECT 'é?' /* a='?' */?",)]
+    assert found.fetchall() == [("SELECT é??",)]
 
 
 def test_a_commit_whose_reply_was_lost_is_not_stored_twice(db, install, recorder, monkeypatch):
@@ -180,6 +182,95 @@ def test_proxies_never_share_a_query_id(db, install, recorder, monkeypatch):
             r.run(count)
             assert r.write()
     assert db.rows(STORED) == [(123, 123)]
+
+
+def test_ids_never_repeat_after_a_restart_without_the_schema(db, install, recorder, monkeypatch):
+    monkeypatch.setattr(query_ids, "RANGE", 10)
+    given = []
+
+    def run(r, count):
+        for _ in range(count):
+            r.run()
+            given.append(r.client.query.id)
+            r.write()
+
+    for _ in range(2):
+        run(recorder(), 3)
+    assert max(given) < 2**53
+    install()
+    stranded = recorder()
+    assert stranded.write()
+    db.execute(f"REVOKE ALL ON wlm.proxies FROM {CONTROL_ROLE}")
+    run(stranded, 15)
+    install()
+    successor = recorder()
+    assert successor.write()
+    run(successor, 15)
+    assert len(set(given)) == len(given)
+    assert db.value("SELECT max(query) FROM wlm.query_log") < 100
+
+
+def test_a_connection_that_ends_between_two_writes_leaves_no_stray_error(
+    db, install, recorder, loop, monkeypatch, caplog
+):
+    install()
+    r = recorder()
+
+    async def rest(_):
+        copying = "application_name = 'pgwlm store' AND query LIKE 'COPY%'"
+        db.execute(f"SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE {copying}")
+        await asyncio.sleep(0.01)
+
+    r.run(300)
+    with monkeypatch.context() as patch:
+        patch.setattr(writer.Writer, "_rest", rest)
+        patch.setattr(writer, "SLICE_SECONDS", 3600.0)
+        patch.setattr("pgwlm.control.store.store.WRITE_INTERVAL", 3600.0)
+        assert not r.write()
+    assert r.write()
+    gc.collect()
+    assert [each.getMessage() for each in caplog.records if each.levelname == "ERROR"] == []
+    assert db.rows(STORED) == [(300, 300)]
+
+
+def test_a_set_of_roles_is_stored_once_and_outlasts_its_rows(db, install, recorder):
+    install()
+    r = recorder()
+    many = sorted(f"tenant_{n * 7919 % 10007}" for n in range(5000))
+    for roles in (many, ["alice"], many):
+        r.manager.routing.roles = {"alice": frozenset(roles)}
+        r.run(100)
+        assert r.write()
+    assert db.value("SELECT pg_total_relation_size('wlm.query_log')") < 300 * 1000
+    history = "SELECT roles, count(*) FROM wlm.svv_wlm_query_history GROUP BY 1 ORDER BY 2"
+    assert db.connect().execute(history).fetchall() == [(["alice"], 100), (many, 200)]
+    assert db.connect(db.role("bob")).execute("TABLE wlm.visible_role_sets").fetchall() == []
+    for age, left in (("7 days 1 hour", 2), ("8 days", 0)):
+        db.execute("UPDATE wlm.role_sets SET used_at = wlm.sysdate() - %s::interval", [age])
+        assert recorder().write()
+        assert db.value("SELECT count(*) FROM wlm.role_sets") == left
+
+
+def test_a_live_row_is_written_once_and_yet_stays_current(db, install, recorder, monkeypatch):
+    monkeypatch.setattr("pgwlm.control.store.store._SECONDS_PER_LIVE_ROW", 0.0)
+    install()
+    r = recorder()
+    r.run(finish=False)
+
+    def written():
+        assert r.write()
+        return db.rows(
+            "SELECT (SELECT xmin::text FROM wlm.live_queries), exec_time, duration, state"
+            " FROM wlm.stv_wlm_query_state, wlm.stv_recents"
+        )
+
+    [first], [second] = written(), written()
+    assert first[0] == second[0] and first[1] < second[1] and first[2] < second[2]
+    r.client.query.rows = 1
+    assert written()[0][3] == "Returning"
+    db.execute("DELETE FROM wlm.live_queries")  # as another proxy does after a long silence
+    written()
+    assert len(written()) == 1
 
 
 def test_old_history_is_removed(db, install, recorder, monkeypatch):

@@ -1,26 +1,29 @@
 """`pgwlm install`."""
 
 import asyncio
+import gzip
+from pathlib import Path
 
 import psycopg
 import pytest
 
 from pgwlm.control.connect import connect
 from pgwlm.control.store import schema
-from tests.harness import CONTROL_ROLE, run_pgwlm
+from tests.harness import CONTROL_ROLE, run_pgwlm, wait_until
+from tests.harness.programs import run
 
 A_GAP = "INSERT INTO wlm.gap_log VALUES (1, now(), now(), 2, 3)"
 
 
 def install(db, user="postgres", control_role=None):
-    async def run():
+    async def connected():
         connection = await connect(db.url(user), "test")
         try:
             return await schema.install(connection, control_role, None)
         finally:
             await connection.close()
 
-    return asyncio.run(run())
+    return asyncio.run(connected())
 
 
 def test_a_new_control_role_gets_its_password_from_the_environment(db):
@@ -36,6 +39,83 @@ def test_a_new_control_role_gets_its_password_from_the_environment(db):
     control.execute(A_GAP)
     control.execute("SELECT FROM wlm.probe_temp_files()")
     assert control.execute("SELECT pg_has_role('pg_signal_backend', 'USAGE')").fetchone()[0]
+
+
+def dump_errors(db, user, *options, database="test"):
+    url = db.url(user, database)
+    return run(db.cluster.bin / "pg_dump", *options, url).stderr
+
+
+def test_a_database_of_its_own_is_created_and_backups_go_on(db):
+    db.execute("ALTER DATABASE test OWNER TO alice")
+    db.connect().execute("CREATE TABLE orders ()")
+    db.role("backup", "pg_read_all_data")
+    refused = run_pgwlm("install", "--upstream", db.url("postgres"), check=False)
+    assert "public.orders" in refused.stderr and "--shared-database" in refused.stderr
+    refused = run_pgwlm("install", "--upstream", db.url("alice", "own"), check=False)
+    assert 'database "own" does not exist, and could not be created' in refused.stderr
+
+    done = run_pgwlm("install", "--upstream", db.url("postgres", 'own "1'), check=True)
+    assert ('Created database "own "1"' in done.stdout, done.stderr) == (True, "")
+    assert dump_errors(db, "alice") == dump_errors(db, "backup") == ""
+    assert dump_errors(db, "backup", "--enable-row-security", database='own "1') == ""
+
+
+def test_the_harm_of_a_shared_database_is_told_by_install_check_and_serve(db, proxy, tmp_path):
+    db.execute("ALTER DATABASE test OWNER TO alice; CREATE TABLE orders ()")
+    db.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    command = ("install", "--upstream", db.url("postgres"), "--shared-database")
+    assert 'publication "everything"' in run_pgwlm(*command, check=False).stderr
+    assert db.value("SELECT to_regnamespace('wlm')") is None
+
+    db.execute("DROP PUBLICATION everything; CREATE PUBLICATION few FOR TABLE orders")
+    assert "--exclude-schema=wlm" in run_pgwlm(*command, check=True).stderr
+    assert dump_errors(db, "alice") != ""
+    assert dump_errors(db, "alice", "--exclude-schema=wlm") == ""
+
+    db.execute("CREATE PUBLICATION later FOR ALL TABLES")
+    (policy := tmp_path / "policy.toml").write_text('[[queue]]\nname = "q"')
+    checked = run_pgwlm("check", policy, "--upstream", db.url(CONTROL_ROLE), check=True).stdout
+    upgraded = "".join(install(db, control_role=CONTROL_ROLE).warnings)
+    p = proxy()
+    p.wait_for_log("pg_dump")
+    for said in (upgraded, checked, p.log()):
+        assert 'publication "later"' in said and 'pg_dump fail for "alice"' in said
+        assert '"few"' not in said
+
+
+def test_a_schema_of_the_first_release_upgrades_with_all_its_rows(db, proxy):
+    """The fixture is `pg_dump --inserts` of a schema that release 0.1.0 installed and filled."""
+    if db.admin.info.server_version < 150000:
+        pytest.skip("the dump is of PostgreSQL 15")
+    dump = gzip.decompress(Path(__file__).with_name("schema_version_1.sql.gz").read_bytes())
+    db.connect("postgres").execute(dump.decode())
+    db.execute("CREATE TABLE orders (); CREATE VIEW mine AS TABLE wlm.svv_wlm_query_history")
+    db.execute("UPDATE wlm.query_log SET userid = 'alice'::regrole::int")
+    everything = db.rows(
+        "SELECT format('SELECT %s FROM wlm.%I r ORDER BY r::text',"
+        "              string_agg(quote_ident(column_name), ','), table_name)"
+        " FROM information_schema.columns JOIN information_schema.tables"
+        " USING (table_schema, table_name) WHERE table_schema = 'wlm'"
+        " AND (table_type = 'BASE TABLE' OR table_name ~ '^s(tl|vl|vv_wlm_(query|history))')"
+        " AND table_name <> 'schema_versions' GROUP BY table_name"
+    )
+    before = [db.rows(select) for (select,) in everything]
+    assert len(before) > 20 and all(before)
+
+    done = run_pgwlm("install", "--upstream", db.url("postgres"), check=True)
+    assert f"from version 1 to {schema.VERSION}" in done.stdout
+    assert [db.rows(select) for (select,) in everything] == before
+
+    alice = proxy("history_days = 100_000").connect()
+    alice.execute("SELECT 'new'")
+    history = "SELECT query, querytxt, roles FROM mine ORDER BY query"
+    wait_until(lambda: len(db.rows(history)) == 6)
+    old, new = alice.execute(history).fetchall()[1::4]
+    assert old == (2, "/* team='sales' */ INSERT INTO t VALUES (1, 'é')", ["alice", "bi"])
+    assert new[0] > 100_000 and new[1:] == ("SELECT $1", ["alice"])
+    window = ("--since", "2000-01-01", "--until", "2200-01-01")
+    run_pgwlm("simulate", "--upstream", db.url(CONTROL_ROLE), *window, check=True)
 
 
 def test_an_upgrade_keeps_rows_views_and_grants(db, tmp_path, monkeypatch):

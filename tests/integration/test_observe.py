@@ -38,7 +38,7 @@ ACTIONS = "SELECT rule, action, action_value, note, observed FROM wlm.stl_wlm_ru
 def test_nothing_is_held_cancelled_or_set_and_all_of_it_is_recorded(proxy, db, gate, scope):
     db.install()
     policy = STRICT.format(observe="observe = true" if scope == "queue" else "")
-    p = proxy(policy, *["--observe"] * (scope == "proxy"))
+    p = proxy(policy, *["--observe"] * (scope == "proxy"), env={"PGWLM_HISTORY_TEXT": "full"})
     clients = [p.connect() for _ in range(3)]
     runs = [gate.hold(client) for client in clients]
     p.wait_for_metric("pgwlm_rule_actions_total", 3, rule="stop")

@@ -12,6 +12,7 @@ from pgwlm.sql.system_names import SYSTEM_TABLES
 from tests.harness import background, wait_until, wire
 from tests.harness.programs import REPOSITORY
 
+FULL_TEXT = {"PGWLM_HISTORY_TEXT": "full"}
 POLICY = """
 [[queue]]
 name = "narrow"
@@ -49,7 +50,7 @@ query_concurrency = 5
 def p(db, proxy):
     db.install()
     db.role("bob")
-    started = proxy(POLICY)
+    started = proxy(POLICY, env=FULL_TEXT)
     wait_for_store(db)
     return started
 
@@ -111,7 +112,7 @@ def test_every_view_answers_and_shows_the_policy(db, p):
         "SELECT relname FROM pg_class WHERE relnamespace = 'wlm'::regnamespace AND relkind = 'v'"
         " AND has_table_privilege('pg_monitor', oid, 'SELECT')"
     )
-    assert {name for (name,) in granted} == SYSTEM_TABLES
+    assert {name for (name,) in granted} == SYSTEM_TABLES | {"visible_role_sets"}
     for name in SYSTEM_TABLES:
         admin.execute(f"SELECT * FROM {name}")
     slots = "SELECT service_class, num_query_tasks FROM stv_wlm_service_class_config"
@@ -293,7 +294,7 @@ def test_a_sort_spills_with_one_slot_and_not_with_three(db, proxy):
     db.install()
     db.execute("CREATE TABLE t AS SELECT n, md5(n::text) v FROM generate_series(1, 100000) n")
     policy = "sample_interval = 0.05\n[[queue]]\nname = 'q'\nquery_concurrency = 3\n"
-    p = proxy(policy + "memory_percent_to_use = 100", "--memory", "60MB")
+    p = proxy(policy + "memory_percent_to_use = 100", "--memory", "60MB", env=FULL_TEXT)
     alice = p.connect()
     wait_for_store(db)
     spilled = []

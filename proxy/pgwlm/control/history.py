@@ -9,6 +9,7 @@ from typing import Any, Final
 import asyncpg
 
 from pgwlm.control.connect import connect
+from pgwlm.control.store import schema
 from pgwlm.sql.command import EXPLAINABLE
 from pgwlm.sql.statement import Statement
 from pgwlm.wlm.query import OUTCOMES
@@ -40,13 +41,15 @@ _STATEMENTS: Final = f"""
     SELECT date_part('epoch', arrived_at - $1), date_part('epoch', ended_at - $1),
            queue_time, exec_time, outcome, returned_rows, returned_bytes,
            metrics::text, estimates::text, CASE WHEN $4 THEN left(querytxt, {MAX_MATCHED_TEXT}) END,
-           proxy, pid, user_name, database, array_to_json(roles)::text, superuser,
+           proxy, pid, user_name, database,
+           coalesce(role_set::text, array_to_json(roles)::text), superuser,
            application_name, query_group, settings::text,
            fingerprint, kind, is_light, is_read, is_write, is_spared,
            CASE WHEN tags IS NOT NULL THEN (
                SELECT jsonb_object_agg(key, value)::text FROM jsonb_each(tags) WHERE key = ANY ($3)
            ) END
     {_WINDOW} AND served_by IS NULL"""
+_ROLE_SETS: Final = "SELECT role_set::text, array_to_json(roles)::text FROM wlm.visible_role_sets"
 _SENDER: Final = slice(10, 19)
 _SHAPE: Final = slice(19, 26)
 
@@ -91,6 +94,10 @@ async def _read(
             f'database "{database}" has no history, because schema wlm is not there. Name the'
             " proxy's control database, or run `pgwlm install` and then `pgwlm serve --observe`."
         )
+    if await schema.installed_version(connection) < schema.VERSION:
+        raise HistoryError(
+            f'schema wlm in database "{database}" is out of date. Run `pgwlm install` there.'
+        )
     if not sees_all:
         raise HistoryError(
             "this role sees only its own statements. Use the control role, or GRANT pg_monitor."
@@ -108,7 +115,7 @@ async def _read(
         raise HistoryError(await _why_empty(connection, wanted))
     ((skipped, lost),) = await connection.fetch(_GAPS, *window, timeout=_TIMEOUT)
 
-    decoder = _Decoder()
+    decoder = _Decoder(await connection.fetch(_ROLE_SETS, timeout=_TIMEOUT))
     records: list[Record] = []
     cursor = await connection.cursor(_STATEMENTS, *window, list(wanted.tags), wanted.text)
     while rows := await cursor.fetch(_ROWS_AT_A_TIME, timeout=_TIMEOUT):
@@ -132,10 +139,11 @@ async def _why_empty(connection: asyncpg.Connection, wanted: Wanted) -> str:
 
 
 class _Decoder:
-    def __init__(self) -> None:
+    def __init__(self, role_sets: list[asyncpg.Record]) -> None:
         self._connections: dict[tuple[Any, ...], int] = {}
         self._senders: dict[tuple[Any, ...], Sender] = {}
-        self._roles: dict[str, frozenset[str]] = {}
+        # By a set's number, or by the list itself in a row from the first release.
+        self._roles = {number: frozenset(json.loads(roles)) for number, roles in role_sets}
         self._statements: dict[tuple[Any, ...], Statement] = {}
 
     def record(self, row: asyncpg.Record) -> Record:

@@ -7,6 +7,7 @@ from pgwlm.control.facts import Facts, find_access, read_facts
 from pgwlm.control.host import Host
 from pgwlm.control.roles import RoleWatcher
 from pgwlm.control.sources import dead_rules, metric_sources
+from pgwlm.control.store.harm import neighbours
 from pgwlm.policy.model import Policy
 from pgwlm.wlm.router import Names
 
@@ -27,6 +28,7 @@ async def survey(url: str, policy: Policy) -> Survey:
         access = await find_access(channel, facts)
         host = await access.processes.read_host(channel) if access.processes else Host()
         roles = await RoleWatcher(facts.version).changes(channel) or {}
+        harms = (await neighbours(channel.fetch)).harms()
     finally:
         channel.close()
     sources = metric_sources(access)
@@ -36,7 +38,7 @@ async def survey(url: str, policy: Policy) -> Survey:
         facts.cores(None, host.cores),
         sources,
         dead_rules(policy, sources, guards=True),
-        warnings + missing_groups(policy, frozenset(roles)),
+        harms + warnings + missing_groups(policy, frozenset(roles)),
     )
 
 

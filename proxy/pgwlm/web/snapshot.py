@@ -12,7 +12,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Final
 
-from pgwlm.sql.masking import display_tag, display_text, mask_passwords
+from pgwlm.sql.masking import display_tag, mask_passwords
+from pgwlm.sql.redaction import kept_message, kept_tags, kept_text
 from pgwlm.web.figures import VERSION, oldest_waits
 from pgwlm.web.findings import Json, findings
 from pgwlm.web.history import History
@@ -230,16 +231,22 @@ class Snapshot:
             "action_value": event.action_value or None,
             "observed": event.observed,
             "measured": event.values,
-            "note": note or None,
+            "note": kept_message(note, self._text_mode(event.query)) or None,
         }
         self._shown.append((row, event.query))
         return row
 
+    def _text_mode(self, query: Query) -> str:
+        """A statement that has ended is history."""
+        return "full" if query in self._manager.live else self._manager.settings.history_text
+
     async def _reveal(self) -> None:
         for row, query in self._shown:
             await self._pacer.breathe()
-            tags = itertools.islice(query.statement.tags.items(), MAX_TAGS)
-            row["sql"] = display_text(query.text, query.encoding, MAX_SQL)
+            mode = self._text_mode(query)
+            kept = kept_tags(query.statement.tags, query.text[:MAX_SQL], False, (), mode)
+            tags = itertools.islice(kept.items(), MAX_TAGS)
+            row["sql"] = kept_text(query.text, query.encoding, MAX_SQL, mode)
             row["excerpt"] = _excerpt(row["sql"])
             row["tags"] = {
                 name[:MAX_LABEL]: display_tag(name, value)[:MAX_LABEL] for name, value in tags

@@ -2,6 +2,7 @@
 
 import os
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import unquote, urlsplit
 
 import typer
 
@@ -10,6 +11,9 @@ from pgwlm.cli.failure import fail
 if TYPE_CHECKING:
     from pgwlm.control.store.schema import Installed
 
+_APPLICATION_NAME = "pgwlm install"
+_CREATE_TIMEOUT = 600.0  # before PostgreSQL 15 it waits for a checkpoint
+
 
 def command(
     upstream: Annotated[
@@ -17,7 +21,8 @@ def command(
         typer.Option(
             metavar="URL",
             envvar="PGWLM_UPSTREAM",
-            help="The control database, as a superuser or the server's admin role.",
+            help="A database for pgwlm alone, as a superuser or the server's admin role. "
+            "It is created if it is missing.",
         ),
     ],
     control_role: Annotated[
@@ -28,6 +33,13 @@ def command(
             "with the password in PGWLM_CONTROL_PASSWORD.",
         ),
     ] = None,
+    shared_database: Annotated[
+        bool,
+        typer.Option(
+            "--shared-database",
+            help="Install beside other tables. pg_dump may then need --exclude-schema=wlm.",
+        ),
+    ] = False,
 ) -> None:
     """Create or upgrade schema wlm: the system tables and the probe functions."""
     import asyncio
@@ -39,7 +51,7 @@ def command(
 
     try:
         settings, _ = load(None, {"upstream": upstream}, {})
-        done = asyncio.run(_install(settings.upstream, control_role))
+        done = asyncio.run(_install(settings.upstream, control_role, shared_database))
     except (ConfigError, InstallError, *FAILURES) as problem:
         fail(cause_of(problem))
 
@@ -51,6 +63,8 @@ def command(
         typer.echo(f"Created {where}, version {VERSION}.")
     elif done.previous_version < VERSION:
         typer.echo(f"Upgraded {where} from version {done.previous_version} to {VERSION}.")
+        if done.previous_version == 1:
+            typer.echo("Its earlier rows keep their SQL's constants until they expire.")
     else:
         typer.echo(f"The {where} is up to date, at version {VERSION}.")
     if control_role is not None and done.left_to is None:
@@ -62,12 +76,47 @@ def command(
         typer.echo(f"warning: {warning}", err=True)
 
 
-async def _install(url: str, control_role: str | None) -> "Installed":
+async def _install(url: str, control_role: str | None, shared_database: bool) -> "Installed":
+    import asyncpg
+
     from pgwlm.control.connect import connect
     from pgwlm.control.store.schema import install
 
-    connection = await connect(url, "pgwlm install")
     try:
-        return await install(connection, control_role, os.environ.get("PGWLM_CONTROL_PASSWORD"))
+        connection = await connect(url, _APPLICATION_NAME)
+    except asyncpg.InvalidCatalogNameError:
+        name = unquote(urlsplit(url).path.removeprefix("/"))
+        if not name:  # nobody asked for the default one
+            raise
+        await _create_database(url, name)
+        connection = await connect(url, _APPLICATION_NAME)
+    try:
+        password = os.environ.get("PGWLM_CONTROL_PASSWORD")
+        return await install(connection, control_role, password, shared_database)
     finally:
         await connection.close(timeout=1)
+
+
+async def _create_database(url: str, name: str) -> None:
+    import asyncpg
+
+    from pgwlm.control.connect import FAILURES, cause_of, connect
+    from pgwlm.control.store.schema import InstallError
+    from pgwlm.sql.quoting import identifier
+
+    try:
+        server = await connect(urlsplit(url)._replace(path="/postgres").geturl(), _APPLICATION_NAME)
+        try:
+            # template1 may hold tables, or be in use.
+            create = f"CREATE DATABASE {identifier(name)} TEMPLATE template0"
+            await server.execute(create, timeout=_CREATE_TIMEOUT)
+        finally:
+            server.terminate()
+    except (asyncpg.DuplicateDatabaseError, asyncpg.UniqueViolationError):
+        return  # another install was quicker
+    except FAILURES as failure:
+        raise InstallError(
+            f'database "{name}" does not exist, and could not be created: {cause_of(failure)}.'
+            " Create it, and run install again."
+        ) from None
+    typer.echo(f'Created database "{name}".')

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from pgwlm.cli.demo import load
 from pgwlm.cli.sandbox.cluster import Cluster, connection_url
 from pgwlm.cli.sandbox.host import SandboxError
-from pgwlm.cli.sandbox.proxy import CONTROL_ROLE, ProxyProcess, install
+from pgwlm.cli.sandbox.proxy import CONTROL_DATABASE, CONTROL_ROLE, ProxyProcess, install
 
 _USER = "analyst"
 _DATABASE = "postgres"
@@ -105,6 +105,8 @@ async def _show_rules(proxy: ProxyProcess, url: str) -> None:
 def _stay_up(cluster: Cluster, proxy: ProxyProcess, url: str, token: str) -> None:
     with suppress(KeyboardInterrupt):
         console.print(f"Connect:  {cluster.bin / 'psql'} {url}")
+        history = connection_url(proxy.port, _USER, CONTROL_DATABASE, cluster.password)
+        console.print(f"History:  {cluster.bin / 'psql'} {history}")
         console.print(f"Console:  {proxy.http_url}/#token={token}")
         console.print(f"Policy:   {proxy.config_path} (after an edit: kill -HUP {proxy.pid})")
         console.print(f"Log:      {proxy.log_path}")

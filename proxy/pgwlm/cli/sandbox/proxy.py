@@ -19,16 +19,18 @@ from pgwlm.cli.sandbox.host import LOOPBACK, SandboxError
 
 PGWLM = (sys.executable, "-m", "pgwlm")
 CONTROL_ROLE = "wlm_control"
+CONTROL_DATABASE = "pgwlm"
 
 # A web proxy named in the environment could not reach this machine's loopback.
 DIRECT_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def install(cluster: Cluster, database: str = "postgres") -> str:
+def install(cluster: Cluster, database: str = CONTROL_DATABASE) -> str:
     """Creates schema wlm for CONTROL_ROLE, a login that exists, and returns that role's URL."""
     upstream = connection_url(cluster.port, SUPERUSER, database, None)
+    shared = [] if database == CONTROL_DATABASE else ["--shared-database"]
     done = subprocess.run(
-        [*PGWLM, "install", "--upstream", upstream, "--control-role", CONTROL_ROLE],
+        [*PGWLM, "install", "--upstream", upstream, "--control-role", CONTROL_ROLE, *shared],
         capture_output=True,
         text=True,
         env=host.clean_environment() | {"PGPASSWORD": cluster.password},

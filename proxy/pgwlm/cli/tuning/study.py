@@ -129,7 +129,11 @@ class Study:
         policies = [
             {
                 "name": name,
-                "notes": [*policy.warnings, *comparison.blind_spots(policy, settings, history)],
+                "notes": [
+                    *policy.warnings,
+                    *comparison.blind_spots(policy, settings, history),
+                    *_text_notes(policy),
+                ],
                 "queues": [
                     _queue(queue, members, replays[name], replays)
                     for queue, members in comparison.by_queue(replays[name], policy).items()
@@ -138,6 +142,15 @@ class Study:
             for name, settings, policy in candidates
         ]
         return {"history": self.facts, "policies": policies}
+
+
+def _text_notes(policy: Policy) -> list[str]:
+    if not any(each.statement_text for queue in policy.queues for each in queue.selectors):
+        return []
+    return [
+        "statement_text is matched against the stored SQL, which has constants and comments only"
+        ' if it was recorded with history_text = "full"'
+    ]
 
 
 def _queue(

@@ -1,7 +1,7 @@
 -- The system views. Every install runs this file, and users' own views may depend on these, so a
 -- column is never removed, moved or given another type; new ones go last.
 
--- Whose rows a user sees is decided by these two functions, and applied by the policy and the three
+-- Whose rows a user sees is decided by these two functions, and applied by the policy and the
 -- security barriers below. Every other view of statements is built on those.
 CREATE OR REPLACE FUNCTION wlm.sees_all() RETURNS boolean
 LANGUAGE sql STABLE PARALLEL SAFE RETURN pg_has_role('pg_monitor', 'USAGE');
@@ -20,21 +20,46 @@ DROP POLICY IF EXISTS own_rows ON wlm.query_log;
 CREATE POLICY own_rows ON wlm.query_log FOR SELECT
 USING ((SELECT wlm.sees_all()) OR userid = (SELECT wlm.viewer()));
 
-DO $$ BEGIN
+CREATE OR REPLACE VIEW wlm.visible_role_sets WITH (security_barrier) AS
+SELECT role_set, roles FROM wlm.role_sets WHERE wlm.sees_all() OR userid = wlm.viewer();
+
+DO $$
+DECLARE
+    history text := '
+        SELECT query, arrived_at, entered_at, ended_at, queue_time, exec_time, returned_rows,
+               returned_bytes, memory, fingerprint, proxy, priority, userid, pid, service_class,
+               slot_count, hops, would_wait, superuser, is_light, is_read, is_write, is_spared,
+               started_at, outcome, kind, queue_name, priority_name, served_by, metrics, estimates,
+               error, user_name, database, query_group, application_name, client_address, reason,
+               coalesce((SELECT roles FROM wlm.visible_role_sets WHERE role_set = log.role_set),
+                        roles) AS roles,
+               settings, tags, querytxt, role_set
+        FROM wlm.query_log log';
+BEGIN
     IF current_setting('server_version_num')::int >= 150000 THEN
-        CREATE OR REPLACE VIEW wlm.svv_wlm_query_history WITH (security_invoker) AS
-        SELECT * FROM wlm.query_log;
+        EXECUTE 'CREATE OR REPLACE VIEW wlm.svv_wlm_query_history WITH (security_invoker) AS'
+            || history;
     ELSE  -- a view reads as its owner, whom no policy binds
-        CREATE OR REPLACE VIEW wlm.svv_wlm_query_history WITH (security_barrier) AS
-        SELECT * FROM wlm.query_log
-        WHERE (SELECT wlm.sees_all()) OR userid = (SELECT wlm.viewer());
+        EXECUTE 'CREATE OR REPLACE VIEW wlm.svv_wlm_query_history WITH (security_barrier) AS'
+            || history || ' WHERE (SELECT wlm.sees_all()) OR userid = (SELECT wlm.viewer())';
     END IF;
 END $$;
 
+-- Live rows, with their progress laid over them. The planner can't guess how many there are, and
+-- a full join that it may not simplify rules out a nested loop.
+CREATE OR REPLACE VIEW wlm.current_queries AS
+SELECT current.*
+FROM (
+    SELECT live, live.proxy, progress.value AS progress
+    FROM wlm.live_queries live
+    FULL JOIN (SELECT proxy, key, value FROM wlm.live_progress, json_each(statements)) progress
+        ON progress.proxy = live.proxy AND progress.key::bigint = live.query
+    OFFSET 0
+) paired, json_populate_record(live, coalesce(progress, '{}')) current
+WHERE paired.proxy IN (SELECT proxy FROM wlm.live_proxies);
+
 CREATE OR REPLACE VIEW wlm.visible_live WITH (security_barrier) AS
-SELECT * FROM wlm.live_queries
-WHERE ((SELECT wlm.sees_all()) OR userid = (SELECT wlm.viewer()))
-  AND proxy IN (SELECT proxy FROM wlm.live_proxies);
+SELECT * FROM wlm.current_queries WHERE (SELECT wlm.sees_all()) OR userid = (SELECT wlm.viewer());
 
 -- A subquery here would deny stl_wlm_query a parallel plan.
 CREATE OR REPLACE VIEW wlm.visible_hops WITH (security_barrier) AS
@@ -97,14 +122,13 @@ SELECT live.queue_name, live.service_class, live.outcome AS state, live.position
        live.pid, live.user_name, live.database, live.application_name, live.slot_count,
        live.priority_name AS query_priority, live.queue_time, live.exec_time, live.blocked_by,
        own.reason, own.query_group, own.client_address, own.tags, own.querytxt, live.proxy
-FROM wlm.live_queries live
+FROM wlm.current_queries live
 LEFT JOIN wlm.visible_live own ON own.query = live.query AND own.proxy = live.proxy
 LEFT JOIN (
     SELECT queue_name, max(position) AS position FROM wlm.visible_live GROUP BY queue_name
 ) last_own ON last_own.queue_name = live.queue_name
-WHERE live.proxy IN (SELECT proxy FROM wlm.live_proxies)
-  AND (own.query IS NOT NULL
-       OR coalesce(live.position, 0) < last_own.position AND live.service_class <> 14);
+WHERE own.query IS NOT NULL
+   OR coalesce(live.position, 0) < last_own.position AND live.service_class <> 14;
 
 -- History.
 
@@ -316,7 +340,7 @@ GRANT SELECT ON
     wlm.stv_wlm_classification_config, wlm.stv_wlm_qmr_config, wlm.svl_query_queue_info
 TO pg_monitor;
 
-GRANT SELECT ON wlm.query_log TO PUBLIC;
+GRANT SELECT ON wlm.query_log, wlm.visible_role_sets TO PUBLIC;
 
 GRANT EXECUTE ON FUNCTION wlm.sees_all, wlm.viewer, wlm.microseconds, wlm.metric, wlm.class_name
 TO PUBLIC;

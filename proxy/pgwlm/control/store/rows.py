@@ -1,4 +1,4 @@
-"""Turns queries and rule actions into rows of the tables in `migrations/001_history.sql`.
+"""Turns queries and rule actions into rows of the tables in `sql/migrations`.
 
 Every kept statement passes through `Encoder.finished`, so that writes COPY's binary format
 directly, and reuses the bytes of whatever statements have in common.
@@ -7,16 +7,18 @@ directly, and reuses the bytes of whatever statements have in common.
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from itertools import islice
 from struct import Struct, pack
 from typing import Final
 
-from pgwlm.sql.masking import display_tag, display_text
+from pgwlm.sql.masking import display_tag
+from pgwlm.sql.redaction import HIDDEN, kept_message, kept_tags, kept_text
 from pgwlm.sql.statement import Statement
 from pgwlm.wlm.journal import MAX_KEPT_TEXT, RuleEvent
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.priority import priority_name
+from pgwlm.wlm.priority import parse_priority, priority_name
 from pgwlm.wlm.query import OUTCOMES, WAITING, Client, Query
 
 # In the order in which they are encoded.
@@ -24,12 +26,11 @@ QUERY_COLUMNS: Final = (
     *("query", "arrived_at", "entered_at", "ended_at", "queue_time", "exec_time"),
     *("returned_rows", "returned_bytes", "memory", "started_at", "metrics", "estimates", "error"),
     *("proxy", "pid", "userid", "superuser", "user_name", "database", "client_address"),
-    *("application_name", "roles", "query_group", "settings"),
+    *("application_name", "role_set", "query_group", "settings"),
     *("service_class", "slot_count", "hops", "would_wait", "priority", "priority_name"),
     *("queue_name", "reason", "served_by", "outcome"),
     *("fingerprint", "is_light", "is_read", "is_write", "is_spared", "kind", "tags", "querytxt"),
 )
-LIVE_COLUMNS: Final = (*QUERY_COLUMNS, "position", "blocked_by")
 HOP_COLUMNS: Final = (
     *("query", "entered_at", "started_at", "left_at", "userid", "hop", "service_class"),
     *("slot_count", "restarted", "queue_name"),
@@ -47,8 +48,6 @@ _LABEL_LENGTH: Final = 320
 _MAX_TAGS: Final = 32
 _LARGEST_METRIC: Final = 1e18  # a plan's estimate can be past the range of bigint
 _SERVER_EPOCH: Final = 946_684_800  # 2000-01-01
-_TEXT_OID: Final = 25
-_INT_OID: Final = 23
 
 # A row is its number of fields, then each field's length and bytes.
 _NULL: Final = b"\xff\xff\xff\xff"
@@ -67,41 +66,62 @@ def _fixed(formats: str, *values: object) -> bytes:
     return b"".join(_field(pack(">" + f, value)) for f, value in zip(formats, values, strict=True))
 
 
-def _array(oid: int, fields: list[bytes]) -> bytes:
-    return _field(pack(">5i", 1, 0, oid, len(fields), 1) + b"".join(fields))
-
-
 class Encoder:
     """Serves one batch, so what it remembers is neither stale nor large."""
 
     def __init__(
-        self, manager: WorkloadManager, proxy: int, user_ids: Mapping[str, int], codec: str
+        self,
+        manager: WorkloadManager,
+        proxy: int,
+        user_ids: Mapping[str, int],
+        role_set: Callable[[int, frozenset[str]], int],
+        codec: str,
     ) -> None:
         self._manager = manager
         self._proxy = proxy
         self.user_ids = user_ids
+        self._role_set = role_set
         self._codec = codec
+        self._mode: str = manager.settings.history_text
+        self._selecting_tags = {
+            name for q in manager.policy.queues for each in q.selectors for name in each.tags
+        }
         self._epoch = time.time() - time.monotonic() - _SERVER_EPOCH
+        self._encoded_at = datetime.now(UTC).replace(tzinfo=None).isoformat()
         self._senders: dict[tuple[Client, str, str, int], tuple[bytes, object]] = {}
         self._placements: dict[tuple[object, ...], bytes] = {}
         self._statements: dict[Statement, bytes] = {}
+        self._sql: dict[tuple[bytes, str], bytes] = {}
 
     def finished(self, query: Query) -> bytes:
-        outcome = OUTCOMES[query.outcome]
+        return self._row(query, OUTCOMES[query.outcome], query.ended_at, query.waited, query.ran)
+
+    def live(self, query: Query) -> bytes:
+        now = time.monotonic()
         return self._row(
-            query, len(QUERY_COLUMNS), outcome, query.ended_at, query.waited, query.ran
+            query, _state(query), now, query.queue_time(now), query.execution_time(now)
         )
 
-    def live(self, query: Query, position: int | None) -> bytes:
+    def standing(self, query: Query) -> tuple[object, ...]:
+        """Changes whenever `live` does, in a column that `progress` doesn't give."""
+        placement = self._placement(query, _state(query))
+        times = (query.entered_at, query.started_at)
+        return (placement, times, query.memory, bool(query.estimated), self._mode)
+
+    def progress(self, query: Query, position: int | None) -> bytes:
+        """A member of the object in `live_progress`, and a comma."""
         now = time.monotonic()
-        running = "Evicting" if query.stopping else "Returning" if query.rows else "Running"
-        state = "QueuedWaiting" if query.state == WAITING else running
-        waited, ran = query.queue_time(now), query.execution_time(now)
-        return (
-            self._row(query, len(LIVE_COLUMNS), state, now, waited, ran)
-            + (_fixed("i", position) if position and query.state == WAITING else _NULL)
-            + _array(_INT_OID, [_fixed("i", pid) for pid in query.blocked_by])
-        )
+        columns = {
+            "ended_at": self._encoded_at,
+            "queue_time": int(query.queue_time(now) * 1e6),
+            "exec_time": int(query.execution_time(now) * 1e6),
+            "returned_rows": query.rows,
+            "returned_bytes": query.bytes,
+            "metrics": _finite(_metrics(query, now)) or None,
+            "position": position if query.state == WAITING else None,
+            "blocked_by": query.blocked_by,
+        }
+        return f'"{query.id}": {json.dumps(columns)},'.encode()
 
     def hops(self, query: Query) -> bytes:
         return b"".join(
@@ -122,16 +142,14 @@ class Encoder:
             + self._times(event.at)
             + _fixed("ii?", user_id, event.service_class, event.observed)
             + self._texts(event.queue_name, event.rule, event.action)
-            + self._texts(event.action_value, event.note)
+            + self._texts(event.action_value, kept_message(event.note, self._mode))
             + _numbers(event.values)
         )
 
-    def _row(
-        self, query: Query, fields: int, outcome: str, ended: float, waited: float, ran: float
-    ) -> bytes:
+    def _row(self, query: Query, outcome: str, ended: float, waited: float, ran: float) -> bytes:
         epoch = self._epoch
         head = _pack_head(
-            fields,
+            len(QUERY_COLUMNS),
             8, query.id,
             8, int((epoch + query.arrived_at) * 1e6),
             8, int((epoch + query.entered_at) * 1e6),
@@ -146,21 +164,26 @@ class Encoder:
         started = _pack_bigint(8, int((epoch + started_at) * 1e6)) if started_at else _NULL
         noted = query.peaks or query.estimated or query.verdict
         notes = self._notes(query, ended) if noted else _NOTHING_NOTED
-        statement = self._statements.get(query.statement) or self._statement(query.statement)
-        text = display_text(query.text[:MAX_KEPT_TEXT], query.encoding, _TEXT_LENGTH)
+        statement = self._statements.get(query.statement) or self._statement(query)
         sender, placement = self._sender(query), self._placement(query, outcome)
-        return b"".join((head, started, notes, sender, placement, statement, self._text(text)))
+        return b"".join((head, started, notes, sender, placement, statement, self._sql_of(query)))
+
+    def _sql_of(self, query: Query) -> bytes:
+        key = (query.text[:MAX_KEPT_TEXT], query.encoding)
+        field = self._sql.get(key)
+        if field is None:
+            field = self._sql[key] = self._text(kept_text(key[0], key[1], _TEXT_LENGTH, self._mode))
+        return field
 
     def _notes(self, query: Query, ended: float) -> bytes:
-        peaks, verdict = query.peaks, query.verdict
+        verdict, error = query.verdict, _NULL
+        if verdict is not None and verdict.outcome == query.outcome:
+            message = kept_message(verdict.message, self._mode)
+            error = self._texts(f"{message} {verdict.detail}".strip()[:_TEXT_LENGTH])
         return (
-            (_numbers({**peaks, "unsampled_time": ended - query.measured_at}) if peaks else _NULL)
+            (_numbers(_metrics(query, ended)) if query.peaks else _NULL)
             + (_numbers(query.estimated) if query.estimated else _NULL)
-            + (
-                self._texts(f"{verdict.message} {verdict.detail}".strip()[:_TEXT_LENGTH])
-                if verdict is not None and verdict.outcome == query.outcome
-                else _NULL
-            )
+            + error
         )
 
     def _sender(self, query: Query) -> bytes:
@@ -168,20 +191,44 @@ class Encoder:
         key = (client, query.user, query.application_name, id(query.settings))
         known = self._senders.get(key)
         if known is None:
-            settings = dict(query.settings)
+            settings = self._settings(query)
             query_group = settings.pop("query_group", "")[:_LABEL_LENGTH]
-            roles = [self._text(role) for role in sorted(self._manager.routing.roles_of(client))]
             user_id = self.user_ids[query.user]
             fields = (
                 _fixed("qii?", self._proxy, client.pid, user_id, client.superuser)
                 + self._texts(query.user, client.database, client.address, query.application_name)
-                + _array(_TEXT_OID, roles)
+                + _fixed("q", self._role_set(user_id, self._manager.routing.roles_of(client)))
                 + self._texts(query_group)
                 + self._labels(settings)
             )
             # Holding the settings keeps their id() from being used again.
             known = self._senders[key] = (fields, query.settings)
         return known[0]
+
+    def _settings(self, query: Query) -> dict[str, str]:
+        """An invalid value is no label, and could be anything."""
+        settings = dict(query.settings)
+        if settings and self._mode != "full":
+            for name, value in settings.items():
+                if not self._is_label(query, name, value):
+                    settings[name] = HIDDEN
+        return settings
+
+    def _is_label(self, query: Query, setting: str, value: str) -> bool:
+        if setting == "query_group":
+            return True
+        if setting == "serviceclass":  # it may name a queue of a policy that is yet to be tried
+            is_put_aside = setting in query.statement.tags and setting not in self._tags(query)
+            return not is_put_aside or value.lower() == query.queue_name.lower()
+        try:  # the others take a number, or the name of a priority
+            return parse_priority(value) > 0
+        except ValueError:
+            return False
+
+    def _tags(self, query: Query) -> dict[str, str]:
+        text = query.text[:MAX_KEPT_TEXT]
+        is_whole = len(text) < MAX_KEPT_TEXT
+        return kept_tags(query.statement.tags, text, is_whole, self._selecting_tags, self._mode)
 
     def _placement(self, query: Query, outcome: str) -> bytes:
         hops = len(query.stays) if query.stays else 0
@@ -199,12 +246,13 @@ class Encoder:
             )
         return fields
 
-    def _statement(self, statement: Statement) -> bytes:
+    def _statement(self, query: Query) -> bytes:
+        statement = query.statement
         flags = (statement.light, statement.read, statement.writes, statement.spared)
         fields = self._statements[statement] = (
             _fixed("q????", statement.fingerprint, *flags)
             + self._text(statement.kind)
-            + self._labels(statement.tags)
+            + self._labels(self._tags(query))
         )
         return fields
 
@@ -239,10 +287,23 @@ def _label(text: str) -> str:
     return text[:_LABEL_LENGTH].replace("\0", "")
 
 
-def _numbers(values: Mapping[str, float]) -> bytes:
-    known = {
+def _state(query: Query) -> str:
+    if query.state == WAITING:
+        return "QueuedWaiting"
+    return "Evicting" if query.stopping else "Returning" if query.rows else "Running"
+
+
+def _metrics(query: Query, until: float) -> dict[str, float]:
+    return {**query.peaks, "unsampled_time": until - query.measured_at} if query.peaks else {}
+
+
+def _finite(values: Mapping[str, float]) -> dict[str, float]:
+    return {
         name: float(f"{min(value, _LARGEST_METRIC):.9g}")
         for name, value in values.items()
         if not math.isnan(value)
     }
-    return _field((_JSONB + json.dumps(known)).encode())
+
+
+def _numbers(values: Mapping[str, float]) -> bytes:
+    return _field((_JSONB + json.dumps(_finite(values))).encode())

@@ -14,6 +14,7 @@ from typing import Final
 import asyncpg
 from scramp import ScramMechanism  # type: ignore[import-untyped]
 
+from pgwlm.control.store.harm import OWN_DATABASE, Neighbours, neighbours
 from pgwlm.sql.quoting import identifier, literal
 from pgwlm.sql.system_names import SYSTEM_FUNCTIONS, SYSTEM_TABLES
 
@@ -39,6 +40,12 @@ _OBJECTS: Final = """
 
 # The control role may write to every other table, so a new table needs no grant of its own.
 _NOT_FOR_PROXIES: Final = ["schema_versions", "priorities"]
+
+_SHARING: Final = (
+    "in a shared database, pg_dump needs --exclude-schema=wlm when the database's owner or a member"
+    " of pg_read_all_data runs it, history is part of other backups, and the subscribers of a later"
+    " publication FOR ALL TABLES would stop."
+)
 
 
 class InstallError(Exception):
@@ -79,7 +86,10 @@ async def taken_names(connection: asyncpg.Connection) -> frozenset[str]:
 
 
 async def install(
-    connection: asyncpg.Connection, control_role: str | None, password: str | None
+    connection: asyncpg.Connection,
+    control_role: str | None,
+    password: str | None,
+    shared_database: bool = False,
 ) -> Installed:
     """All or nothing. Other installs wait until `connection` closes.
 
@@ -88,7 +98,7 @@ async def install(
     # Before the transaction, whose start is when the catalog caches learn of another install.
     await connection.execute(f"SELECT pg_advisory_lock({_INSTALL_LOCK})", timeout=_LONG_TIMEOUT)
     try:
-        return await _install(connection, control_role, password)
+        return await _install(connection, control_role, password, shared_database)
     except asyncpg.InsufficientPrivilegeError as error:
         raise InstallError(
             f"{error.args[0]}. Run install as a superuser, or as an admin role that may create "
@@ -101,12 +111,12 @@ async def install(
 
 
 async def _install(
-    connection: asyncpg.Connection, control_role: str | None, password: str | None
+    connection: asyncpg.Connection, control_role: str | None, password: str | None, shared: bool
 ) -> Installed:
     async with connection.transaction():
         await connection.execute("SET LOCAL lock_timeout = '3s'; SET LOCAL statement_timeout = 0")
         database = await connection.fetchval("SELECT current_database()")
-        owner = await _claim_schema(connection)
+        owner, is_first = await _claim_schema(connection)
         result = Installed(database)
         result.probe = await connection.fetchval("SELECT current_setting('is_superuser')::bool")
         if control_role is not None:
@@ -118,7 +128,27 @@ async def _install(
             result.previous_version = await _bring_up_to_date(connection, owner, control_role)
         if result.probe:
             await _define(connection, (_SQL / "probe.sql").read_text("utf-8"))
+        # Asked last, when the tables are there for a publication to include.
+        found = await neighbours(connection.fetch)
+        if is_first:
+            _refuse_harm(found, shared)
+        result.warnings += [_SHARING] if is_first and found.table else found.harms()
     return result
+
+
+def _refuse_harm(found: Neighbours, shared: bool) -> None:
+    if found.publications:
+        raise InstallError(
+            f'publication "{found.publications[0]}" in database "{found.database}" would include'
+            f" schema wlm, and its subscribers would stop. Give the schema a database of its own:"
+            f" {OWN_DATABASE}."
+        )
+    if found.table and not shared:
+        raise InstallError(
+            f'database "{found.database}" has other tables, such as {found.table}. Give schema wlm'
+            f" a database of its own: {OWN_DATABASE}. Or add --shared-database, if you accept"
+            f" that {_SHARING}"
+        )
 
 
 async def _bring_up_to_date(
@@ -141,8 +171,8 @@ async def _bring_up_to_date(
     return previous_version
 
 
-async def _claim_schema(connection: asyncpg.Connection) -> str:
-    """Returns its owner."""
+async def _claim_schema(connection: asyncpg.Connection) -> tuple[str, bool]:
+    """Returns its owner, and whether this is the first install."""
     if await connection.fetchval("SELECT to_regnamespace('wlm') IS NULL"):
         await connection.execute("CREATE SCHEMA wlm")
         await _revoke_all(
@@ -167,7 +197,7 @@ async def _claim_schema(connection: asyncpg.Connection) -> str:
         )
     if not may_act:
         raise InstallError(f'schema wlm belongs to "{owner}". Run install as that role.')
-    return str(owner)
+    return str(owner), not is_ours
 
 
 async def _migrate(connection: asyncpg.Connection, previous_version: int) -> None:

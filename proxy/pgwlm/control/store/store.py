@@ -15,6 +15,7 @@ import asyncpg
 from pgwlm.control.connect import FAILURES, cause_of, connect
 from pgwlm.control.store import schema
 from pgwlm.control.store.backlog import Backlog
+from pgwlm.control.store.harm import neighbours
 from pgwlm.control.store.priorities import CHANNEL, Priorities
 from pgwlm.control.store.query_ids import QueryIds
 from pgwlm.control.store.writer import HEARTBEAT_SECONDS, Writer
@@ -52,6 +53,7 @@ class Store:
         self._connected_to = ("", "")
         self._writer: Writer | None = None
         self._problem = ""
+        self._harms: list[str] = []
         self._wake = asyncio.Event()
         self._round = asyncio.Lock()
         self._refreshes: list[asyncio.Future[None]] = []
@@ -81,6 +83,12 @@ class Store:
         written.add_done_callback(lambda _: done())
         self._refreshes.append(written)
         self._wake.set()
+
+    async def first_contact(self) -> None:
+        """Wait briefly for a first round, which reserves query ids."""
+        written = asyncio.Event()
+        self.refresh(written.set)
+        await written.wait()
 
     def in_background(self, work: Callable[[], None], done: Callable[[], None]) -> None:
         """For the SQL parser, which takes too long to run on the event loop."""
@@ -189,7 +197,13 @@ class Store:
         return self._connection
 
     async def _open(self, connection: asyncpg.Connection) -> Writer:
+        if await connection.fetchval("SELECT pg_is_in_recovery()"):
+            raise _NotInstalledError("the server is a standby, which takes no writes")
         version = await schema.installed_version(connection)
+        if version:
+            reported, self._harms = self._harms, (await neighbours(connection.fetch)).harms()
+            for harm in self._harms if self._harms != reported else ():
+                log.warning("%s", harm)
         if version < schema.VERSION:
             state = "out of date" if version else "missing"
             raise _NotInstalledError(
@@ -219,6 +233,8 @@ class Store:
         self._connection = self._writer = None
 
     def _report(self, problem: str) -> None:
+        if problem:
+            self._ids.do_without()
         if problem and problem != self._problem:
             log.warning("history is not being stored: %s", problem)
         elif self._problem and not problem:

@@ -3,19 +3,20 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Final
 
 import asyncpg
 
-from pgwlm.control.store import queues, rows
+from pgwlm.control.store import queues, role_sets, rows
 from pgwlm.control.store.backlog import Batch
 from pgwlm.control.store.query_ids import QueryIds
 from pgwlm.wlm.manager import WorkloadManager
+from pgwlm.wlm.query import Query
 
-_ROWS_PER_WRITE: Final = 50
-_WRITES_PER_COPY: Final = 2
+_ROWS_PER_SLICE: Final = 100
+_SLICES_IN_A_HURRY: Final = 5  # to a COPY; otherwise one
 _REST_SECONDS: Final = 0.003
 SLICE_SECONDS: Final = 0.0001  # of encoding; a query waits for one at each turn of the loop
 HEARTBEAT_SECONDS: Final = 10.0  # the views forget a proxy after three of these
@@ -48,7 +49,8 @@ class Writer:
         self._has_time = has_time
         self._policy: object = None
         self._counters: object = None
-        self._had_live = True
+        self._role_sets = role_sets.RoleSets(codec)
+        self._live: dict[int, object] = {}  # by id, the standing of each row in live_queries
         self._reported_at = 0.0
 
     async def register(self) -> None:
@@ -74,6 +76,7 @@ class Writer:
         finished = await self._in_slices(encoder.finished(assign(query)) for query in batch.queries)
         hops = await self._in_slices(encoder.hops(query) for query in batch.queries if query.stays)
         rules = await self._in_slices(encoder.rule(e, assign(e.query).id) for e in batch.events)
+        await self._role_sets.store(connection)
         async with connection.transaction():
             is_new = await connection.fetchval(
                 """
@@ -96,30 +99,42 @@ class Writer:
                 await self._copy("rule_log", rows.RULE_COLUMNS, rules)
 
     async def write_live(self) -> None:
-        """Replace this proxy's waiting and running statements, its policy and its counters."""
+        """Bring this proxy's waiting and running statements, policy and counters up to date."""
         manager, connection = self._manager, self._connection
         counters = queues.counter_rows(manager)
         policy = (manager.policy, manager.settings, [q.limit for q in manager.queues.values()])
         same = counters == self._counters and policy == self._policy
         now = time.monotonic()
-        idle = not manager.live and not self._had_live
+        idle = not manager.live and not self._live
         if same and idle and now < self._reported_at + HEARTBEAT_SECONDS:
             return
         policy_json = None if policy == self._policy else self._json(queues.policy_rows(manager))
-        live = await self._live_rows()
+        live: dict[int, object] = {}
+        changed, progress = await self._live_rows(live)
+        unchanged = [number for number, now in live.items() if self._live.get(number) == now]
+        await self._role_sets.store(connection)
         async with connection.transaction():
             found = await connection.fetchval(
                 """
-                WITH replaced AS (DELETE FROM wlm.live_queries WHERE proxy = $1)
+                WITH gone AS (
+                    DELETE FROM wlm.live_queries
+                    WHERE proxy = $1 AND query NOT IN (SELECT unnest($4::bigint[])) RETURNING 1
+                ), progress AS (
+                    INSERT INTO wlm.live_progress VALUES ($1, $5)
+                    ON CONFLICT (proxy) DO UPDATE SET statements = excluded.statements
+                )
                 UPDATE wlm.proxies SET seen_at = now(), counters = $2, policy = coalesce($3, policy)
-                WHERE proxy = $1 RETURNING true
+                WHERE proxy = $1
+                RETURNING (SELECT count(*) FROM wlm.live_queries WHERE proxy = $1)
+                          - (SELECT count(*) FROM gone)
                 """,
-                *(self._proxy, self._json(counters), policy_json),
+                *(self._proxy, self._json(counters), policy_json, unchanged, progress),
             )
             _require_registered(found)
-            await self._copy("live_queries", rows.LIVE_COLUMNS, live)
-        self._policy, self._counters = policy, counters
-        self._had_live, self._reported_at = bool(live), now
+            await self._copy("live_queries", rows.QUERY_COLUMNS, changed)
+        self._policy, self._counters, self._reported_at = policy, counters, now
+        # Another proxy removes the rows of one that was silent. Then all are written again.
+        self._live = live if found == len(unchanged) else dict.fromkeys(live)
 
     async def expire(self, days: float) -> bool:
         """Remove some old rows. Returns whether more are left."""
@@ -135,32 +150,46 @@ class Writer:
                 timedelta(days=days),
             )
             more |= status == f"DELETE {EXPIRY_ROWS}"
+        if not more:
+            await self._connection.execute(
+                "DELETE FROM wlm.role_sets WHERE used_at < wlm.sysdate() - $1::interval",
+                timedelta(days=days, seconds=2 * role_sets.RENEWAL_SECONDS),
+            )
         # A proxy's own row outlasts any outage after which it might send a batch again.
         await self._connection.execute(
             """
-            DELETE FROM wlm.live_queries WHERE proxy NOT IN (
+            WITH heard AS (
                 SELECT proxy FROM wlm.proxies WHERE seen_at > now() - interval '5 minutes'
-            );
+            ), progress AS (DELETE FROM wlm.live_progress WHERE proxy NOT IN (TABLE heard))
+            DELETE FROM wlm.live_queries WHERE proxy NOT IN (TABLE heard);
             DELETE FROM wlm.proxies WHERE seen_at < now() - interval '30 days'
             """
         )
         return more
 
-    async def _live_rows(self) -> list[bytes]:
+    async def _live_rows(self, live: dict[int, object]) -> tuple[list[bytes], str]:
+        """Fills `live`. Returns the rows whose standing has changed, and the progress of all."""
         manager = self._manager
         if not manager.live:
-            return []
+            return [], "{}"
         encoder = await self._encoder({query.user for query in manager.live}, len(manager.live))
         positions = {
             query: position
             for queue in manager.queues.values()
             for position, query in enumerate(queue.waiters(), 1)
         }
-        return await self._in_slices(
-            encoder.live(self._ids.assign(query), positions.get(query))
-            for query in list(manager.live)
-            if query in manager.live and query.user in encoder.user_ids
-        )
+        progress: list[bytes] = []
+
+        def changed(queries: list[Query]) -> Iterator[bytes]:
+            for query in queries:
+                if query in manager.live and query.user in encoder.user_ids:
+                    number = self._ids.assign(query).id
+                    live[number] = encoder.standing(query)
+                    progress.append(encoder.progress(query, positions.get(query)))
+                    yield b"" if live[number] == self._live.get(number) else encoder.live(query)
+
+        slices = await self._in_slices(changed(list(manager.live)))
+        return [each for each in slices if each], "{" + b"".join(progress)[:-1].decode() + "}"
 
     async def _encoder(self, users: set[str], records: int) -> rows.Encoder:
         await self._ids.reserve(self._connection, records)
@@ -174,22 +203,28 @@ class Writer:
         )
         by_stored_name = {row["name"]: row["id"] for row in found}
         user_ids = {user: by_stored_name[rows.storable(user, self._codec)] for user in users}
-        return rows.Encoder(self._manager, self._proxy, user_ids, self._codec)
+        return rows.Encoder(
+            self._manager, self._proxy, user_ids, self._role_sets.number, self._codec
+        )
 
     async def _copy(self, table: str, columns: tuple[str, ...], slices: list[bytes]) -> None:
         """The server stores a COPY's rows by the thousand, which holds a core for milliseconds."""
         at = 0
         while at < len(slices):
-            end = at + _WRITES_PER_COPY if self._has_time() else len(slices)
-            data = [rows.COPY_HEADER + slices[at], *slices[at + 1 : end], rows.COPY_TRAILER]
+            end = at + (1 if self._has_time() else _SLICES_IN_A_HURRY)
+            # Not a stream: if the connection ends while asyncpg waits for the next piece, it
+            # abandons the future that holds the error. And it takes `bytes` for a file's name.
+            data = memoryview(b"".join([rows.COPY_HEADER, *slices[at:end], rows.COPY_TRAILER]))
             await self._connection.copy_to_table(
                 table,
                 schema_name="wlm",
                 columns=columns,
-                source=self._streamed(data),
                 format="binary",
+                source=data,  # type: ignore[arg-type]  # the stubs omit buffers
             )
             at = end
+            if at < len(slices):
+                await self._rest()
 
     async def _rest(self) -> None:
         await asyncio.sleep(_REST_SECONDS if self._has_time() else 0)
@@ -201,18 +236,13 @@ class Writer:
         pause_at = clock() + SLICE_SECONDS
         for row in encoded:
             done.append(row)
-            if len(done) == _ROWS_PER_WRITE:
+            if len(done) == _ROWS_PER_SLICE:
                 slices.append(b"".join(done))
                 done.clear()
             if clock() > pause_at:
                 await self._rest()
                 pause_at = clock() + SLICE_SECONDS
         return [*slices, b"".join(done)] if done else slices
-
-    async def _streamed(self, slices: list[bytes]) -> AsyncIterator[bytes]:
-        for data in slices:
-            yield data
-            await self._rest()
 
     def _json(self, value: object) -> str:
         return rows.storable(json.dumps(value, ensure_ascii=False), self._codec)
