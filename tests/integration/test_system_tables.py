@@ -403,7 +403,7 @@ def test_redshift_sql_works_and_postgresql_sql_keeps_its_meaning(db, p):
     reused = f"SELECT id + %s AS a,%s,a, dateadd(day,%s,%s) {ONE_ROW}"
     cursor = alice.execute(reused, [1, 2, 3, dt.datetime(2024, 1, 1)])
     assert cursor.fetchall() == [(7, 2, 7, dt.datetime(2024, 1, 4))]
-    assert [column.name for column in cursor.description][2:] == ["a", "dateadd"]
+    assert [column.name for column in cursor.description][2:] == ["a", "date_add"]
     assert p.psql("-c", f"COPY (SELECT id AS a, a + 1 {ONE_ROW}) TO STDOUT").stdout == "6\t7\n"
 
 

@@ -92,6 +92,7 @@ _PIECES = [
     *["select", "top 1", "from", "stl_query", "as", "x", "with", "union", "order by", "table"],
     *["dateadd(", "datediff(day,", "decode(", "listagg(", "within group (", "over (", "distinct"],
     *["date_part(h,", "sysdate", "nvl2(", "(", ")", ")", ",", ",", ";", "'a'", "$1", ".", "on"],
+    *["where", "and", "=", "+", "true", "name", "case", "when", "::", "percentile_cont(", "like"],
 ]
 
 

@@ -9,9 +9,19 @@ from collections import Counter
 from typing import TYPE_CHECKING, Final
 
 from pgwlm.sql.lexer import CONSTANTS, NUMBER, Tokens, is_name, names
-from pgwlm.sql.redshift_calls import FUNCTIONS, MAX_RESULT_BYTES, OF_TEXT, Calls, TooLongError
+from pgwlm.sql.redshift_calls import (
+    COLUMN_NAMES,
+    DATE_ARITHMETIC,
+    FUNCTIONS,
+    MAX_RESULT_BYTES,
+    SHARED,
+    Calls,
+    TooLongError,
+)
 from pgwlm.sql.redshift_dates import FIELDS
+from pgwlm.sql.redshift_forms import Coercion, Forms
 from pgwlm.sql.redshift_names import Mention, find_mentions, may_create, pair_brackets
+from pgwlm.sql.redshift_operands import read_operand
 from pgwlm.sql.splitting import split
 from pgwlm.sql.system_names import SCHEMA
 
@@ -24,6 +34,7 @@ MAX_DEPTH: Final = 24
 
 _SET_OPERATIONS: Final = names("union intersect except")
 _QUERY_STARTS: Final = names("select with")
+_ENDS_ITEM: Final = _SET_OPERATIONS | {"", ";", ")", ",", "from", "into"}
 _NOT_BEFORE_ALIAS: Final = names(", . ( select distinct by from join")
 _CONSTANT_OR_COMMA: Final = re.compile(r"'[^']*'|[^,\s]+|,")
 
@@ -49,6 +60,7 @@ class Reading:
         self.statements: list[tuple[int, int, list[Mention]]] = []
         self.calls: dict[int, str] = {}  # of Redshift's functions, by token
         self.uses: dict[int, Use] = {}
+        self.forms = Forms(tokens, self.partners)
         self.tops: set[int] = set()
         self.hints: set[int] = set()  # words that PostgreSQL does without
         self.unparsed: set[int] = set()  # the tokens of statements whose scopes are unknown
@@ -75,6 +87,7 @@ class Reading:
 
     def _read_statement(self, start: int, end: int) -> None:
         tokens = self.tokens
+        self.forms.read(start, end)
         stand_ins: dict[int, str] = {}
         bare: set[str] = set()
         for at in range(start, end):
@@ -84,17 +97,17 @@ class Reading:
             if word in FUNCTIONS and tokens.word(at + 1) == "(":
                 self.calls[at] = word
                 stand_ins[at] = "f_" + word
-                if word in ("dateadd", "datediff") and tokens.word(at + 3) == ",":
+                if word in DATE_ARITHMETIC and tokens.word(at + 3) == ",":
                     stand_ins[at + 2] = "1"
                 elif word in ("date_part", "datepart") and tokens.word(at + 2) in FIELDS:
                     bare.add(tokens.word(at + 2))
-            elif (word in OF_TEXT or word == "round") and tokens.word(at + 1) == "(":
+            elif word in SHARED and tokens.word(at + 1) == "(":
                 self.calls[at] = word
             elif word == "approximate" and tokens.word(at + 1) in ("percentile_disc", "count"):
                 if tokens.word(at + 2) == "(":
                     self.hints.add(at)
                     stand_ins[at] = ""
-            elif word == "sysdate":
+            elif word == "sysdate" or word == "current_user_id":
                 bare.add(word)
             elif word == "top" and tokens.word(at + 1) == NUMBER and _starts_select(tokens, at):
                 self.tops.add(at)
@@ -128,6 +141,9 @@ class _Writer:
         self._calls = Calls(self._tokens, self._partners, self._render, self._is_no_column)
         self._replaced: dict[int, str] = {}  # by token
         self._after: dict[int, str] = {}
+        self._coerced_from: set[int] = set()
+        self._coerced_to: dict[int, Coercion] = {}  # by the last token
+        self._names: dict[int, str] = {}  # of columns, by the item's last token
         self._translated: set[int] = set()
         self._aliases: dict[int, str] = {}
         system = set(reading.system_mentions(catalog))
@@ -143,6 +159,17 @@ class _Writer:
             self._move_top(at)
         for at in reading.hints & self._translated:
             self._replaced[at] = ""
+        self._place_forms(reading.forms)
+
+    def _place_forms(self, forms: Forms) -> None:
+        for at in forms.concatenations & self._translated:
+            self._replaced[at] = " || "
+        for at in self._translated.intersection(forms.unnamed):
+            self._after[at] = f" AS unnamed_subquery_{at}{self._after.get(at, '')}"
+        for coercion in forms.coercions:
+            if coercion.operand.start in self._translated:
+                self._coerced_from.add(coercion.operand.start)
+                self._coerced_to[coercion.operand.end - 1] = coercion
 
     def whole(self) -> bytes:
         tokens = self._tokens
@@ -157,10 +184,17 @@ class _Writer:
         at = start
         while at < end:
             text, last = self._piece(at)
+            if at in self._coerced_from:
+                text = f" {SCHEMA}.coerced({text}"
+            if last in self._coerced_to:
+                like = self._coerced_to[last].like
+                text += (
+                    f", {like if isinstance(like, str) else self._render(like.start, like.end)})"
+                )
             size += len(text)
             if size > MAX_RESULT_BYTES and (last > at or at in self._reading.uses):
                 raise TooLongError
-            pieces += [text, self._after.get(last, "")]
+            pieces += [text, self._names.get(last, ""), self._after.get(last, "")]
             at = last + 1
             if at < end:
                 pieces.append(tokens.source[tokens.ends[last] : tokens.starts[at]])
@@ -175,13 +209,30 @@ class _Writer:
             if at in reading.calls and reading.calls[at] not in self._catalog.own_names:
                 call = self._calls.translate(at)
                 if call is not None:
+                    self._name_column(at)
                     return call
             elif self._is_no_column(at):
                 if at in reading.uses and reading.uses[at].alias >= 0:
                     return self._alias(at, reading.uses[at].alias), at
                 if tokens.word(at) == "sysdate":
                     return self._calls.clock("sysdate", at)
+                if tokens.word(at) == "current_user_id":
+                    return f"{SCHEMA}.viewer()", at
         return tokens.spelling(at), at
+
+    def _name_column(self, at: int) -> None:
+        """As Redshift does, where a call is all of a select list's item."""
+        tokens = self._tokens
+        name = COLUMN_NAMES.get(tokens.word(at))
+        item = read_operand(tokens, self._partners, at)
+        if (
+            name is None
+            or item is None
+            or (name == "pgdate_part" and not self._is_no_column(at + 2))
+        ):
+            return
+        if tokens.word(item.end) in _ENDS_ITEM and self._item_start(item.end) == at:
+            self._names[item.end - 1] = f" AS {name}"
 
     def _is_no_column(self, at: int) -> bool:
         use, columns = self._reading.uses.get(at), self._catalog.columns

@@ -11,10 +11,25 @@ MAX_RESULT_BYTES: Final = 256 << 10  # an alias that uses another twice doubles 
 
 FUNCTIONS: Final = names(
     "dateadd datediff getdate trunc decode nvl nvl2 isnull len listagg date_part datepart median"
-    " charindex convert_timezone"
+    " charindex convert_timezone date_add date_diff"
 )
-# PostgreSQL has these too, but for fewer types.
-OF_TEXT: Final = names("trim btrim ltrim rtrim left right length substring")
+DATE_ARITHMETIC: Final = names("dateadd datediff date_add date_diff")
+_OF_TEXT: Final = names("trim btrim ltrim rtrim left right length substring")
+_PERCENTILES: Final = names("percentile_cont percentile_disc")
+# PostgreSQL has these too, but for fewer types or forms.
+SHARED: Final = _OF_TEXT | _PERCENTILES | {"round"}
+
+# What Redshift calls a column that is one of these calls and has no alias.
+COLUMN_NAMES: Final = {
+    **{
+        name: name
+        for name in names("charindex date_add date_diff len listagg median") | _PERCENTILES
+    },
+    "dateadd": "date_add",
+    "datediff": "date_diff",
+    "date_part": "pgdate_part",
+    "datepart": "pgdate_part",
+}
 _KEYWORD_ARGUMENTS: Final = names("both leading trailing from for similar")
 _BINDS_TIGHTER: Final = names("* / % ^ :: :")
 
@@ -46,7 +61,8 @@ class Calls:
         spans = self._arguments(at + 1)
         count = len(spans)
         first = tokens.word(at + 2) if count and spans[0][1] == at + 3 else ""
-        if name in ("dateadd", "datediff") and count == 3:
+        if name in DATE_ARITHMETIC and count == 3:
+            name = name.replace("_", "")
             unit = UNITS.get(tokens.string(at + 2).lower() if first == STRING else first)
             if unit is None:
                 return None
@@ -65,7 +81,7 @@ class Calls:
             return f"{SCHEMA}.{name}({zones}, {self._moment(*spans[-1])})", close
         if name == "nvl" or name == "isnull":
             return "coalesce", at
-        if (name in OF_TEXT or name == "len") and count and not self._has_keywords(*spans[0]):
+        if (name in _OF_TEXT or name == "len") and count and not self._has_keywords(*spans[0]):
             text, *rest = [self._render(*span) for span in spans]
             arguments = ", ".join([f"{SCHEMA}.as_text({text})", *rest])
             return f"{'length' if name == 'len' else name}({arguments})", close
@@ -73,7 +89,11 @@ class Calls:
             return f"round(({self._render(*spans[0])})::numeric, {self._render(*spans[1])})", close
         if name == "charindex" and count == 2:
             return f"strpos({self._render(*spans[1])}, {self._render(*spans[0])})", close
+        if name in _PERCENTILES and count == 1:
+            return self._percentile(name, self._render(*spans[0]), close)
         if name == "median" and count == 1:
+            if tokens.word(close + 1) == "over":
+                return f"{SCHEMA}.percentile_cont(point(0.5, {self._render(*spans[0])}))", close
             return f"percentile_cont(0.5) WITHIN GROUP (ORDER BY {self._render(*spans[0])})", close
         if name == "nvl2" and count == 3:
             test, present, absent = [self._render(*span) for span in spans]
@@ -116,6 +136,21 @@ class Calls:
         untyped = end == start + 1 and self._tokens.word(start) in (STRING, PARAMETER, "null")
         return text if untyped else f"{SCHEMA}.utc({text})"
 
+    def _percentile(self, name: str, fraction: str, close: int) -> tuple[str, int] | None:
+        """With OVER, which PostgreSQL refuses after WITHIN GROUP."""
+        tokens = self._tokens
+        if tokens.words[close + 1 : close + 6] != ["within", "group", "(", "order", "by"]:
+            return None
+        end = self._partners[close + 3]
+        if tokens.words[end + 1 : end + 3] != ["over", "("]:
+            return None
+        direction = tokens.word(end - 1)
+        value = self._render(close + 6, end - (direction in ("asc", "desc")))
+        window = self._render(end + 1, self._partners[end + 2] + 1)
+        sign = "-" if direction == "desc" else ""
+        call = f"({sign}{SCHEMA}.{name}(point({fraction}, {sign}({value}))) {window})"
+        return call, self._partners[end + 2]
+
     def _listagg(self, spans: list[tuple[int, int]], close: int) -> tuple[str, int]:
         tokens = self._tokens
         start, end = spans[0]
@@ -132,9 +167,10 @@ class Calls:
             frame = "ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING"
             window, order = f" OVER ({partition}{order} {frame})", ""
             close = self._partners[close + 2]
-        if distinct:  # which can be ordered only by its own argument, so not by a cast of it
-            values = f"array_agg(DISTINCT {value}{order}){window}"
-            return f"array_to_string({values}, {separator})", close
+        if distinct:
+            order = order or ("" if window else f" ORDER BY ({value})")
+            values = f"array_agg(({value})::text{order}){window}"
+            return f"{SCHEMA}.list_distinct({values}, {separator})", close
         return f"string_agg(({value})::text, {separator}{order}){window}", close
 
 

@@ -25,7 +25,13 @@ MIGRATIONS: Final = {
     if file.name.endswith(".sql")
 }
 VERSION: Final = max(MIGRATIONS)
-_DEFINITIONS: Final = ("views.sql", "priorities.sql", "redshift.sql", "fleet.sql")
+_DEFINITIONS: Final = (
+    "views.sql",
+    "priorities.sql",
+    "redshift.sql",
+    "redshift_forms.sql",
+    "fleet.sql",
+)
 _INSTALL_LOCK: Final = int.from_bytes(b"pgwlm", "big")
 _LONG_TIMEOUT: Final = 24 * 3600.0
 
