@@ -72,7 +72,7 @@ def test_constants_are_kept_only_on_request(db, proxy, gate, table, mode, first)
         assert len(secrets(dump)) == 11
         assert {"S01", "S09"} <= secrets(p.settled_log())
     else:
-        assert secrets(dump) == set()
+        assert secrets(dump) == secrets(p.settled_log()) == set()
         assert secrets(json.dumps(console)) == {"S11"}
         errors = db.rows("SELECT error_string FROM wlm.stl_wlm_error")
         assert ("adjusttime $1 is not a number of at least 0",) in errors

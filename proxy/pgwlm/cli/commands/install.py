@@ -2,7 +2,6 @@
 
 import os
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import unquote, urlsplit
 
 import typer
 
@@ -81,11 +80,12 @@ async def _install(url: str, control_role: str | None, shared_database: bool) ->
 
     from pgwlm.control.connect import connect
     from pgwlm.control.store.schema import install
+    from pgwlm.policy.url import parse_url
 
     try:
         connection = await connect(url, _APPLICATION_NAME)
     except asyncpg.InvalidCatalogNameError:
-        name = unquote(urlsplit(url).path.removeprefix("/"))
+        name = parse_url(url).get("dbname")
         if not name:  # nobody asked for the default one
             raise
         await _create_database(url, name)
@@ -102,10 +102,13 @@ async def _create_database(url: str, name: str) -> None:
 
     from pgwlm.control.connect import FAILURES, cause_of, connect
     from pgwlm.control.store.schema import InstallError
+    from pgwlm.policy.url import format_url, parse_url
     from pgwlm.sql.quoting import identifier
 
     try:
-        server = await connect(urlsplit(url)._replace(path="/postgres").geturl(), _APPLICATION_NAME)
+        server = await connect(
+            format_url(parse_url(url) | {"dbname": "postgres"}), _APPLICATION_NAME
+        )
         try:
             # template1 may hold tables, or be in use.
             create = f"CREATE DATABASE {identifier(name)} TEMPLATE template0"

@@ -6,15 +6,15 @@ change to one of those comes with a migration too, so that no earlier release un
 """
 
 import inspect
-from base64 import b64encode
+import os
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Final
 
 import asyncpg
-from scramp import ScramMechanism  # type: ignore[import-untyped]
 
 from pgwlm.control.store.harm import OWN_DATABASE, Neighbours, neighbours
+from pgwlm.relay.credentials import scram_verifier
 from pgwlm.sql.quoting import identifier, literal
 from pgwlm.sql.system_names import SYSTEM_FUNCTIONS, SYSTEM_TABLES
 
@@ -258,8 +258,9 @@ async def _prepare_role(
             raise InstallError(
                 f'role "{role}" does not exist. Set PGWLM_CONTROL_PASSWORD to have it created.'
             )
+        verifier = scram_verifier(os.fsencode(password))  # so no statement log has the password
         await connection.execute(
-            f"CREATE ROLE {identifier(role)} LOGIN PASSWORD {literal(_scram_verifier(password))}"
+            f"CREATE ROLE {identifier(role)} LOGIN PASSWORD {literal(verifier)}"
         )
         result.created_role = True
     for needed in ("pg_monitor", "pg_signal_backend"):
@@ -271,13 +272,6 @@ async def _prepare_role(
                 await connection.execute(grant)
         except asyncpg.InsufficientPrivilegeError:
             result.warnings.append(f"you may not grant {needed}. Have a superuser run: {grant}")
-
-
-def _scram_verifier(password: str) -> str:
-    """What the server stores, so that the password itself reaches no statement log."""
-    salt, stored_key, server_key, rounds = ScramMechanism("SCRAM-SHA-256").make_auth_info(password)
-    salt, stored_key, server_key = (b64encode(v).decode() for v in (salt, stored_key, server_key))
-    return f"SCRAM-SHA-256${rounds}:{salt}${stored_key}:{server_key}"
 
 
 async def _grant_to_proxies(connection: asyncpg.Connection, control_role: str | None) -> None:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
-from urllib.parse import unquote, urlsplit
 
 import asyncpg
 
@@ -20,6 +19,7 @@ from pgwlm.control.store.priorities import CHANNEL, Priorities
 from pgwlm.control.store.query_ids import QueryIds
 from pgwlm.control.store.writer import HEARTBEAT_SECONDS, Writer
 from pgwlm.policy.settings import Settings
+from pgwlm.policy.url import parse_url
 from pgwlm.sql.encoding import python_codec
 from pgwlm.wlm.manager import WorkloadManager
 
@@ -251,5 +251,5 @@ def _release(refreshes: list[asyncio.Future[None]]) -> None:
 
 def _database_of(url: str) -> str:
     """Serves until the server has been asked."""
-    parts = urlsplit(url)
-    return unquote(parts.path.removeprefix("/") or parts.username or "")
+    options = parse_url(url)
+    return options.get("dbname") or options.get("user", "")
