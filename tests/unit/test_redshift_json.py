@@ -110,6 +110,27 @@ def test_the_scaling_limit_is_taken_from_the_parameter_group():
     assert policy([limit, PARAMETER]).max_concurrency_scaling_clusters == 3
 
 
+@pytest.mark.parametrize(("queues", "count"), [(None, 1), (TEXT, 2), (json.dumps([FINANCE]), 2)])
+def test_serverless_limits_bind_every_queue(queues, count):
+    given = {
+        "wlm_json_configuration": queues,
+        "max_query_execution_time": "14400",
+        "MAX_SCAN_ROW_COUNT": 10**12,
+        "max_query_queue_time": "0",
+        "auto_mv": "true",
+    }
+    parameters = [{"parameterKey": key, "parameterValue": given[key]} for key in given]
+    read = policy({"configParameters": parameters})
+    assert (len(read.queues), read.warnings) == (count, ())
+    for queue in read.queues:
+        rules = [(r.action, r.predicate[0].metric_name, r.predicate[0].value) for r in queue.rules]
+        assert rules[-2:] == [
+            ("abort", "query_execution_time", 14400),
+            ("abort", "scan_row_count", 10**12),
+        ]
+    assert len(read.queues[0].rules) == 2 + bool(queues)
+
+
 @pytest.mark.parametrize(
     ("document", "slots", "said"),
     [
@@ -140,6 +161,7 @@ def test_an_oddity_with_one_reading_loads_with_a_warning(document, slots, said):
         ("[5]", "element 1: expected a table"),
         ('[{"ParameterName": "datestyle"}]', "named wlm_json_configuration"),
         (json.dumps(PARAMETER | {"ParameterValue": "[{"}), "string is not valid JSON"),
+        ('[{"parameterKey": "max_query_cpu_time", "parameterValue": "x"}]', "max_query_cpu_time: "),
         ("", "not valid JSON"),
     ],
 )

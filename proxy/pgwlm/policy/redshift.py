@@ -7,13 +7,16 @@ from typing import Final
 
 from pgwlm.policy import values
 from pgwlm.policy.errors import ConfigError, quoted
-from pgwlm.policy.model import Policy
+from pgwlm.policy.model import METRICS, Policy
 from pgwlm.policy.queues import QUEUE_KEYS
+from pgwlm.policy.selectors import read_selectors
 from pgwlm.policy.service_class import LIMIT_METRICS
 from pgwlm.policy.table import Table
 
 _CONFIGURATION: Final = "wlm_json_configuration"
 _SCALING_LIMIT: Final = "max_concurrency_scaling_clusters"
+# Serverless has these in place of queues and rules. Each aborts any statement that passes it.
+_LIMITS: Final = {f"max_{metric}": metric for metric in METRICS}
 _PARAMETER_LISTS: Final = ("parameters", "configparameters")
 _PARAMETER_NAMES: Final = ("parametername", "parameterkey")
 _PARAMETER_KEYS: Final = (*_PARAMETER_NAMES, "parametervalue")
@@ -39,7 +42,7 @@ def parse_json(text: str | bytes) -> object:
 def translate(document: object, warnings: list[str]) -> Table:
     """The same policy as the top level of a TOML file would hold it."""
     top = Table({}, "", warnings)
-    elements = _unwrap(document, top)
+    elements, limits = _unwrap(document, top)
     queues = []
     for element in elements:
         if "short_query_queue" in element.content:
@@ -53,8 +56,18 @@ def translate(document: object, warnings: list[str]) -> Table:
             top.content |= element.read({"auto_wlm": values.boolean})
         else:
             queues.append(element.content)
-    top.content["queue"] = queues
+    top.content["queue"] = _with_limits(queues, limits) if limits else queues
     return top
+
+
+def _with_limits(queues: list[dict[str, object]], limits: list[object]) -> list[dict[str, object]]:
+    # The default queue that would be added later needs them too.
+    tables = [Table(queue, f"queue {position}", []) for position, queue in enumerate(queues, 1)]
+    default: list[dict[str, object]] = [{}] if all(map(read_selectors, tables)) else []
+    return [
+        queue | {"rules": [*values.items(queue.get("rules", [])), *limits]}
+        for queue in queues + default
+    ]
 
 
 def _elements(document: object, top: Table) -> list[Table]:
@@ -72,28 +85,35 @@ def _elements(document: object, top: Table) -> list[Table]:
     ]
 
 
-def _unwrap(document: object, top: Table) -> list[Table]:
+def _unwrap(document: object, top: Table) -> tuple[list[Table], list[object]]:
+    """The configuration's elements, and the rules that every queue gets."""
     elements = _elements(document, top)
     for key in _PARAMETER_LISTS:
         if len(elements) == 1 and key in elements[0].content:
             return _from_parameters(list(elements[0].children(key, "parameter")), top)
     if any(key in element.content for element in elements for key in _PARAMETER_KEYS):
         return _from_parameters(elements, top)
-    return elements
+    return elements, []
 
 
-def _from_parameters(parameters: list[Table], top: Table) -> list[Table]:
+def _from_parameters(parameters: list[Table], top: Table) -> tuple[list[Table], list[object]]:
     by_name = {
         str(parameter.content[key]).strip().lower(): parameter.content.get("parametervalue")
         for parameter in parameters
         for key in _PARAMETER_NAMES
         if key in parameter.content
     }
-    if by_name.get(_CONFIGURATION) is None:
+    given = top.child(by_name, "parameter").read(dict.fromkeys(_LIMITS, values.number))
+    if by_name.get(_CONFIGURATION) is None and not given:
         raise ConfigError(f"no parameter here is named {_CONFIGURATION} and has a value; add it")
     if by_name.get(_SCALING_LIMIT) is not None:
         top.content[_SCALING_LIMIT] = by_name[_SCALING_LIMIT]
-    return _elements(by_name[_CONFIGURATION], top)
+    limits: list[object] = [
+        {"rule_name": name, "predicate": f"{_LIMITS[name]} > {limit:f}", "action": "abort"}
+        for name, limit in given.items()
+        if limit  # 0 turns it off
+    ]
+    return _elements(by_name.get(_CONFIGURATION) or [], top), limits
 
 
 def _read_short_lane(element: Table, top: Table) -> None:
@@ -113,7 +133,7 @@ def departures(policy: Policy) -> Iterator[str]:
     """Where Redshift would refuse this document, or read it another way."""
     uses = Counter(rule.rule_name for queue in policy.queues for rule in queue.rules)
     for name, count in uses.items():
-        if count > 1 and name not in LIMIT_METRICS:
+        if count > 1 and name not in LIMIT_METRICS and name not in _LIMITS:
             yield f"{count} queues have a rule named {name!r}; each applies in its own queue"
     if len({queue.auto for queue in policy.queues}) > 1:
         yield "automatic and manual queues are mixed; each works in its own mode"
