@@ -272,26 +272,35 @@ FROM wlm.visible_metrics WHERE live;
 -- The policy, as the newest proxy has it.
 
 CREATE OR REPLACE VIEW wlm.policy_queues AS
-SELECT queue.*
-FROM (SELECT policy FROM wlm.live_proxies ORDER BY started_at DESC LIMIT 1) newest,
+SELECT queue.*, proxy
+FROM (SELECT policy, proxy FROM wlm.live_proxies ORDER BY started_at DESC LIMIT 1) newest,
      jsonb_to_recordset(policy) AS queue (
          service_class int, name text, slots int, slot_memory bigint, max_execution_time float8,
          user_group_wild_card boolean, query_group_wild_card boolean, user_role_wild_card boolean,
          concurrency_scaling boolean, priority_name text, conditions text[], rules jsonb,
-         service jsonb
+         service jsonb, changed_at float8
      );
 
+-- Until they end, statements that started under an earlier policy keep their slots and memory.
 CREATE OR REPLACE VIEW wlm.stv_wlm_service_class_config AS
 SELECT service_class, 'Priority, then turns among users'::text AS queueing_strategy,
-       slots AS num_query_tasks, slots AS target_num_query_tasks,
+       CASE WHEN slots > 0 THEN greatest(slots, held) ELSE slots END AS num_query_tasks,
+       slots AS target_num_query_tasks,
        (max_execution_time > 0)::text AS evictable, NULL::bigint AS eviction_threshold,
-       slot_memory::int AS query_working_mem, slot_memory::int AS target_query_working_mem,
+       coalesce(CASE WHEN slots > 0 THEN held_memory END, slot_memory)::int AS query_working_mem,
+       slot_memory::int AS target_query_working_mem,
        NULL::int AS min_step_mem, wlm.class_name(service_class, name) AS name,
        (max_execution_time * 1000)::bigint AS max_execution_time, user_group_wild_card,
        query_group_wild_card,
        CASE WHEN concurrency_scaling THEN 'on' ELSE 'off' END AS concurrency_scaling,
        priority_name AS query_priority, user_role_wild_card
-FROM wlm.policy_queues;
+FROM wlm.policy_queues queue, LATERAL (
+    SELECT sum(slot_count)::int,
+           (array_agg(nullif(memory, 0) / slot_count >> 20 ORDER BY started_at))[1]
+    FROM wlm.live_queries
+    WHERE proxy = queue.proxy AND service_class = queue.service_class AND slot_count > 0
+      AND outcome <> 'QueuedWaiting' AND started_at < to_timestamp(changed_at) AT TIME ZONE 'UTC'
+) earlier (held, held_memory);
 
 CREATE OR REPLACE VIEW wlm.stv_wlm_classification_config AS
 SELECT row_number() OVER (ORDER BY service_class <> 5, service_class, place)::int AS id, condition,

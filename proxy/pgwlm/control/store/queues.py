@@ -1,5 +1,6 @@
 """The policy and the queues' counters, as the JSON that the configuration views read."""
 
+import time
 from collections import Counter
 from typing import Final
 
@@ -63,6 +64,7 @@ def _policy_row(queue: QueueState, is_default: bool) -> dict[str, object]:
         "service_class": queue.service_class,
         "name": queue.name,
         "slots": queue.limit,
+        "changed_at": time.time(),
         "slot_memory": _NONE if queue.limit == NO_LIMIT else slot_memory,
         "max_execution_time": config.max_execution_time,
         "user_group_wild_card": any(selector.user_group for selector in wild),

@@ -30,6 +30,7 @@ _DEFINITIONS: Final = (
     "priorities.sql",
     "redshift.sql",
     "redshift_forms.sql",
+    "redshift_history.sql",
     "fleet.sql",
 )
 _INSTALL_LOCK: Final = int.from_bytes(b"pgwlm", "big")
