@@ -3,6 +3,7 @@
 import re
 from typing import Final
 
+from pgwlm.wire.authentication import SASL
 from pgwlm.wire.messages import int32_at, message
 from pgwlm.wire.startup import Startup
 
@@ -20,6 +21,11 @@ def is_redshift_driver(startup: Startup) -> bool:
 def startup_for_server(startup: Startup) -> Startup:
     kept = [(name, value) for name, value in startup.parameters if name not in _OWN_PARAMETERS]
     return Startup(startup.version, kept)
+
+
+def request_for_driver(request: bytes) -> bytes:
+    """The driver takes the byte that ends a list of SASL mechanisms for one more, and fails."""
+    return request[:-1] if request.startswith(SASL) else request
 
 
 def greeting_for_driver(greeting: bytes) -> bytes:
