@@ -102,6 +102,7 @@ class Relay:
         for client in self._clients:
             client.close()
         self.run(self.listener.drain(5))
+        self.run(self.listener.close())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()

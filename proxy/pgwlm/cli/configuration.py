@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pgwlm.policy.document import read_file, read_replacement
+from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.load import load
 from pgwlm.policy.model import Policy
 from pgwlm.policy.proxy_settings import SETTING_KEYS, overriding
@@ -15,8 +16,17 @@ from pgwlm.policy.settings import Settings
 class Configuration(NamedTuple):
     settings: Settings
     policy: Policy
+    path: Path | None
     content: bytes  # of the file
     in_file: Settings  # with no flag or variable
+
+    def check_file_is_whole(self) -> None:
+        """Without parsing it, since it may be meant for a newer release. Raises ConfigError."""
+        try:
+            if self.path is not None:
+                read_replacement(self.path, self.content)
+        except ConfigError as problem:
+            raise ConfigError(f"{self.path}: {problem}") from None
 
 
 class Sources(NamedTuple):
@@ -36,11 +46,12 @@ class Sources(NamedTuple):
             return contents[path]
 
         settings, policy = load(self.path, self.flags, self.environ, read_once)
-        in_file, _ = load(next(iter(contents), None), {}, {}, read_once)
+        path = next(iter(contents), None)
+        in_file, _ = load(path, {}, {}, read_once)
         if in_force:
             ignored = self._ignored_edits(in_force.in_file, in_file, settings)
             policy = replace(policy, warnings=(*policy.warnings, *ignored))
-        return Configuration(settings, policy, b"".join(contents.values()), in_file)
+        return Configuration(settings, policy, path, b"".join(contents.values()), in_file)
 
     def _ignored_edits(self, before: Settings, in_file: Settings, used: Settings) -> list[str]:
         return [

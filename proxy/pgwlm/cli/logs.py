@@ -17,6 +17,7 @@ from pgwlm.wlm.journal import Journal, RuleEvent
 _SQL_CHARACTERS = 200
 
 _rules = logging.getLogger("pgwlm.rules")
+_marks: dict[str, object] = {}  # fields of every line
 
 
 class _Formatter(logging.Formatter):
@@ -27,6 +28,7 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields: dict[str, object] = dict(getattr(record, "fields", {}))
+        fields |= _marks
         trace = self.formatException(record.exc_info) if record.exc_info else ""
         if self._as_json:
             head = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
@@ -51,6 +53,11 @@ def _handler() -> logging.Handler:
 def configure(settings: Settings) -> None:
     _handler().setFormatter(_Formatter(settings.log_format == "json"))
     logging.getLogger("pgwlm").setLevel(settings.log_level.upper())
+
+
+def mark_as_old() -> None:
+    """Tells this process's lines from those of the one that has taken over."""
+    _marks["old_process"] = os.getpid()
 
 
 def dropped_lines() -> int:

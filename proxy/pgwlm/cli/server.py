@@ -1,15 +1,21 @@
-"""The running proxy: its parts, their start, reload and shutdown."""
+"""The running proxy: its parts, their start, reload, restart and shutdown."""
 
 import asyncio
 import gc
 import logging
+import math
+import os
 import signal
+import socket
 import time
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from pgwlm.cli import logs
+from pgwlm.cli import logs, systemd
 from pgwlm.cli.configuration import Sources
+from pgwlm.cli.family import Family
+from pgwlm.cli.handover import Bequest, Predecessor, Successor, socket_key
 from pgwlm.control.failover import Failover
 from pgwlm.control.fleet.membership import Membership
 from pgwlm.control.monitor import Monitor
@@ -17,7 +23,8 @@ from pgwlm.control.replica_monitor import watch_replicas
 from pgwlm.control.store.store import Store
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.model import Policy
-from pgwlm.policy.settings import Settings
+from pgwlm.policy.settings import Address, Settings
+from pgwlm.relay.acceptor import bind
 from pgwlm.relay.listener import Listener, prepare
 from pgwlm.session.shared import Shared
 from pgwlm.web.detour_figures import add_detour_metrics
@@ -30,14 +37,17 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.01  # one timer serves every time limit
 IDLE_TICK_SECONDS = 0.025
 FIRST_CONTACT_SECONDS = 3.0
+LOOK_AROUND_SECONDS = 0.2  # for a failover, and for the other processes of a restart
 OBSERVED_LOG_SECONDS = 10.0  # at least, between two counts of what observed queues let through
-
 
 _STOP = (signal.SIGTERM, signal.SIGINT)
 
 
 class Server:
     def __init__(self, sources: Sources) -> None:
+        self._predecessor = Predecessor.find()
+        self._bequest = self._predecessor.bequest if self._predecessor else None
+        self._family = Family(self._bequest)
         self._in_force = sources.read()
         settings, policy = self._in_force.settings, self._in_force.policy
         logs.configure(settings)
@@ -62,41 +72,91 @@ class Server:
             "Log lines that were dropped because nothing was reading standard error.",
             logs.dropped_lines,
         )
-        self._signals: asyncio.Queue[signal.Signals | None] = asyncio.Queue()
+        self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        self._told_to_stop = asyncio.Event()
+        self._retired_at = math.inf
         self._next_observed_log = 0.0
 
     async def run(self) -> None:
-        """Serve until SIGTERM or SIGINT. Raises ConfigError if it can't start."""
+        """Serve until told to stop, or until replaced. Raises ConfigError if it can't start."""
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_log_unhandled)
-        for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._signals.put_nowait, number)
+        for number in (signal.SIGHUP, signal.SIGUSR2, *_STOP):
+            loop.add_signal_handler(number, self._signalled, number)
         async with AsyncExitStack() as parts:
-            parts.callback(lambda: self._failover.close())
-            await self._failover.start("", self._consider_failover)
-            settings = self._failover.narrow(self._manager.settings)
-            self._listener.change_server(self._failover.upstream)
-            self._follow(settings)
-            parts.push_async_callback(_stop, asyncio.create_task(self._monitor.run()))
-            await self._monitor.first_contact(FIRST_CONTACT_SECONDS)
-            self._check(self._manager.policy)
-            await self._fleet.check(settings)
-            parts.push_async_callback(_stop, asyncio.create_task(self._store.run()))
-            parts.push_async_callback(self._store.close)
-            parts.push_async_callback(_stop, asyncio.create_task(watch_replicas(self._manager)))
-            parts.push_async_callback(self._web.close)
-            await self._web.start()
-            parts.push_async_callback(self._fleet.leave)
-            await self._fleet.follow(settings)
-            await self._listener.start()
-            self._announce()
-            self._tick()
-            _tune_memory()
-            while (event := await self._signals.get()) not in _STOP:
-                await (self._reload() if event == signal.SIGHUP else self._fail_over())
-            await self._drain()
+            await self._start(parts)
+            await self._serve()
         logs.log_let_through(self._manager.journal)
         log.info("stopped")
+
+    @property
+    def _settings(self) -> Settings:
+        return self._failover.narrow(self._manager.settings)
+
+    async def _start(self, parts: AsyncExitStack) -> None:
+        bequest = self._bequest
+        parts.callback(lambda: self._failover.close())
+        await self._failover.start(bequest.server if bequest else "")
+        settings = self._settings
+        self._listener.change_server(self._failover.upstream)
+        self._follow(settings)
+        parts.push_async_callback(_stop, asyncio.create_task(self._monitor.run()))
+        await self._monitor.first_contact(FIRST_CONTACT_SECONDS)
+        if bequest and bequest.connected and not self._monitor.connected:
+            raise ConfigError("the old process has a control connection, and this one gets none")
+        self._check(self._manager.policy)
+        await self._fleet.check(settings)
+        http_sockets = await self._sockets("http", settings.http)
+        client_sockets = await self._sockets("listen", settings.listen)
+        parts.push_async_callback(_stop, asyncio.create_task(self._store.run()))
+        parts.push_async_callback(self._store.close)
+        await self._store.first_contact()
+        parts.push_async_callback(_stop, asyncio.create_task(watch_replicas(self._manager)))
+        parts.push_async_callback(self._web.close)
+        parts.push_async_callback(self._fleet.leave)
+        await self._fleet.follow(settings, self._family.board_in_use)
+        _tune_memory()
+        if self._predecessor:
+            await self._predecessor.take_over()
+        parts.push_async_callback(self._listener.close)
+        await self._listener.start(client_sockets)
+        self._tick()
+        await self._web.start(http_sockets, bequest.console_token if bequest else "")
+        self._announce()
+        self._family.pass_on(signal.SIGHUP)  # the file may have changed, and the lower limit holds
+        if not bequest:  # a restart never stops being ready
+            systemd.notify("READY=1")
+
+    async def _sockets(self, flag: str, address: Address) -> list[socket.socket]:
+        inherited = self._predecessor.take(flag, address) if self._predecessor else []
+        return inherited or await bind(address, flag)
+
+    def _signalled(self, number: signal.Signals) -> None:
+        self._signals.put_nowait(number)
+        if number in _STOP:
+            self._told_to_stop.set()
+
+    async def _next_signal(self) -> signal.Signals | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LOOK_AROUND_SECONDS):
+                return await self._signals.get()
+        return None
+
+    async def _serve(self) -> None:
+        """Every change of course is made here, one at a time."""
+        while (number := await self._next_signal()) not in _STOP:
+            if number == signal.SIGHUP:
+                await self._reload()
+            elif number == signal.SIGUSR2:
+                await self._restart()
+            if self._failover.choose():
+                self._fail_over()
+            await self._fleet.follow(self._settings, self._family.board_in_use)
+            if self._family.retired:
+                if self._listener.is_empty:
+                    return
+                self._dismiss_if_due()
+        await self._drain()
 
     def _tick(self) -> None:
         delay = TICK_SECONDS if self._manager.live else IDLE_TICK_SECONDS
@@ -121,15 +181,14 @@ class Server:
         log.info("listening on %s", self._listener.address.netloc())
 
     async def _reload(self) -> None:
-        before = self._failover.narrow(self._manager.settings)
-        failover = self._failover
+        before, failover = self._settings, self._failover
         try:
             new = await asyncio.to_thread(self._sources.read, self._in_force)
             policy = new.policy
             hosts = await asyncio.to_thread(Failover, new.settings.upstream)
             await asyncio.to_thread(prepare, hosts.narrow(new.settings))
             if hosts.url != failover.url:
-                await hosts.start(failover.place, self._consider_failover)
+                await hosts.start(failover.place)
                 failover = hosts
             else:
                 failover.renew(hosts)
@@ -137,12 +196,7 @@ class Server:
             if settings.upstream == before.upstream:
                 self._check(policy)
             await self._fleet.check(settings)
-            await self._web.reload(settings)
-            try:
-                await self._listener.reload(settings)
-            except ConfigError:
-                await self._web.reload(before)
-                raise
+            await self._reload_ports(settings, before)
         except ConfigError as error:
             if failover is not self._failover:
                 failover.close()
@@ -155,10 +209,20 @@ class Server:
         logs.configure(settings)
         self._manager.reload(policy, new.settings, time.monotonic())
         self._follow(settings)
-        await self._fleet.follow(settings)
+        await self._fleet.follow(settings, self._family.board_in_use)
         self._web.last_reload_ok = True
-        self._announce()
-        log.info("reloaded")
+        self._family.pass_on(signal.SIGHUP)
+        if not self._family.retired:
+            self._announce()
+            log.info("reloaded")
+
+    async def _reload_ports(self, settings: Settings, before: Settings) -> None:
+        await self._web.reload(settings)
+        try:
+            await self._listener.reload(settings)
+        except ConfigError:
+            await self._web.reload(before)
+            raise
 
     def _follow(self, settings: Settings) -> None:
         self._shared.reloaded()
@@ -166,33 +230,95 @@ class Server:
         self._monitor.reload(settings)
         self._store.reload(settings)
 
-    def _consider_failover(self) -> None:
-        self._signals.put_nowait(None)  # by way of the queue, so that it never overlaps a reload
-
-    async def _fail_over(self) -> None:
-        if not self._failover.choose():
-            return
-        settings = self._failover.narrow(self._manager.settings)
+    def _fail_over(self) -> None:
         self._listener.change_server(self._failover.upstream)
         if self._failover.wants_primary:
             self._listener.drop_former_server()
-        self._follow(settings)
-        await self._fleet.follow(settings)
+        self._follow(self._settings)
+
+    async def _restart(self) -> None:
+        if self._family.retired or os.getpid() == 1:
+            cause = "another process has taken over already; signal that one"
+            if not self._family.retired:
+                cause = "the container would end with this process; replace the container instead"
+            log.error("restart failed, and nothing has changed: %s", cause)
+            return
+        log.info("restarting")
+        try:
+            await asyncio.to_thread(self._in_force.check_file_is_whole)
+            await self._fleet.follow(self._settings, self._family.board())
+            with await asyncio.to_thread(Successor, self._bequeath()) as successor:
+                if not await _finishes(successor.wait_until_ready(), self._told_to_stop.wait()):
+                    return
+                successor.go()
+        except (ConfigError, OSError) as error:
+            log.error("restart failed, and nothing has changed: %s", error)
+            return
+        systemd.notify(f"MAINPID={successor.pid}")
+        self._listener.stop_accepting()
+        self._family.retire()
+        self._retired_at = time.monotonic()
+        logs.mark_as_old()
+        log.info(
+            "process %d has taken over. This one serves its %d clients for up to %g s more",
+            *(successor.pid, self._listener.connections, self._settings.restart_timeout),
+        )
+        await self._web.hand_over()
+
+    def _bequeath(self) -> Bequest:
+        sockets = {
+            socket_key("listen", self._settings.listen): self._listener.sockets,
+            socket_key("http", self._settings.http): self._web.sockets,
+        }
+        return Bequest(
+            sockets={key: [each.fileno() for each in group] for key, group in sockets.items()},
+            board=self._family.board().descriptor,
+            elders=[*self._family.elders, os.getpid()],
+            server=self._failover.place,
+            connected=self._monitor.connected,
+            console_token=self._web.generated_token,
+        )
+
+    def _dismiss_if_due(self) -> None:
+        """Nothing is cancelled: a restart must cost nobody any work."""
+        overdue = time.monotonic() >= self._retired_at + self._settings.restart_timeout
+        if not self._listener.draining and (overdue or self._family.orphaned):
+            cause = "restart_timeout has passed" if overdue else "the new process has gone"
+            log.info(
+                "%s: ending %d sessions between transactions", cause, self._listener.connections
+            )
+            self._listener.dismiss_all()
 
     async def _drain(self) -> None:
-        timeout = self._manager.settings.drain_timeout
+        timeout = self._settings.drain_timeout
         log.info("draining for up to %g s; signal again to cancel what still runs", timeout)
-        patient = asyncio.create_task(self._listener.drain(timeout))
-        hurried = asyncio.create_task(self._next_stop_signal())
-        await asyncio.wait([patient, hurried], return_when=asyncio.FIRST_COMPLETED)
-        await _stop(hurried)
-        await _stop(patient)
-        if patient.cancelled():
+        if not self._family.retired:
+            systemd.notify("STOPPING=1")
+        self._family.pass_on(signal.SIGTERM)
+        if not await _finishes(self._drain_all(timeout), unless=self._hurried()):
             await self._listener.drain(0)
 
-    async def _next_stop_signal(self) -> None:
-        while await self._signals.get() not in _STOP:
-            pass
+    async def _drain_all(self, seconds: float) -> None:
+        """This process stays for the old ones, since their cancel requests come by way of it."""
+        deadline = time.monotonic() + seconds + self._settings.cancel_grace + 1
+        await self._listener.drain(seconds)
+        await self._family.wait_for_elders(deadline - time.monotonic())
+
+    async def _hurried(self) -> None:
+        """An old process may get one stop twice: from the new process, and from its sender."""
+        family = self._family
+        while not family.orphaned:
+            if await self._next_signal() in _STOP and not family.retired:
+                return
+
+
+async def _finishes(work: Awaitable[object], unless: Awaitable[object]) -> bool:
+    """Whether `work` ended first. Otherwise it is cancelled."""
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(unless)
+    await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    await _stop(watching)
+    await _stop(working)
+    return not working.cancelled()
 
 
 def _tune_memory() -> None:
@@ -203,7 +329,7 @@ def _tune_memory() -> None:
     bytes(4 << 20)
 
 
-async def _stop(task: asyncio.Task[None]) -> None:
+async def _stop(task: asyncio.Future[Any]) -> None:
     task.cancel()
     await asyncio.wait([task])
     if not task.cancelled():

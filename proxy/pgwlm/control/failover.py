@@ -90,7 +90,7 @@ class Failover:
         for host in self._hosts:
             host.upstream = upstreams.get(host.url, host.upstream)
 
-    async def start(self, in_use: str, change_is_due: Callable[[], None]) -> None:
+    async def start(self, in_use: str) -> None:
         """Makes a first choice. The host at `in_use` is kept unless another is better."""
         if len(self._hosts) == 1:
             return
@@ -106,30 +106,20 @@ class Failover:
                     await asyncio.sleep(0.01)
         self._chosen = max(self._hosts, key=_Host.standing)
         log.info("using PostgreSQL at %s", self.place)
-        self._tasks.append(asyncio.create_task(self._compare(change_is_due)))
 
     def choose(self) -> bool:
         """Moves to a better host, and says whether there was one."""
-        best = self._better()
-        if best is not None:
-            log.warning("failing over from %s to %s", self.place, best.place)
-            self._chosen = best
-        return best is not None
+        best = max(self._hosts, key=_Host.standing)
+        # Nothing is given up for a host whose role is unknown: it may be a standby.
+        if best.standing() <= max(self._chosen.standing(), _ROLE_UNKNOWN):
+            return False
+        log.warning("failing over from %s to %s", self.place, best.place)
+        self._chosen = best
+        return True
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-
-    def _better(self) -> _Host | None:
-        """Nothing is given up for a host whose role is unknown: it may be a standby."""
-        best = max(self._hosts, key=_Host.standing)
-        return best if best.standing() > max(self._chosen.standing(), _ROLE_UNKNOWN) else None
-
-    async def _compare(self, change_is_due: Callable[[], None]) -> None:
-        while True:
-            await asyncio.sleep(_ASK_INTERVAL / 2)
-            if self._better():
-                change_is_due()
 
     async def _watch(self, host: _Host, connected: Callable[[], None]) -> None:
         try:

@@ -100,6 +100,7 @@ SETTING_KEYS: Final[Keys] = {
     "wait_notice_after": values.seconds,
     "cancel_grace": values.at_least(values.seconds, "10ms"),
     "drain_timeout": values.seconds,
+    "restart_timeout": values.seconds,
     "history_days": values.at_least(values.days, "1s"),
     "history_text": values.choice("history text", "normalized", "full", "none"),
     "fleet": values.label(64),

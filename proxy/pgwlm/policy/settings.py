@@ -26,11 +26,11 @@ class Settings:
     """Times are seconds and sizes are bytes."""
 
     upstream: str = field(default="", repr=False)
-    password_file: Path | None = None  # these two also travel inside `upstream`
-    password_command: str | None = field(default=None, repr=False)
     listen: Address = _DEFAULT_LISTEN
     http: Address = _DEFAULT_HTTP
     http_token: str | None = field(default=None, repr=False)
+    password_file: Path | None = None  # these two also travel inside `upstream`
+    password_command: str | None = field(default=None, repr=False)
 
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -50,6 +50,7 @@ class Settings:
     wait_notice_after: float = 5.0  # 0 for never
     cancel_grace: float = 3.0
     drain_timeout: float = 25.0
+    restart_timeout: float = 3600.0
     history_days: float = 7.0
     history_text: HistoryText = "normalized"
 

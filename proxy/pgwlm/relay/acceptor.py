@@ -8,6 +8,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
+from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Address
 from pgwlm.relay import descriptors
 
@@ -16,14 +17,21 @@ _PER_TURN = 16  # then the sessions get the loop back
 _PAUSE = 0.01
 
 
-async def bind(address: Address) -> list[socket.socket]:
-    """A listening socket for each address that the host's name has. Raises OSError."""
+async def bind(address: Address, flag: str) -> list[socket.socket]:
+    """A listening socket for each address that the host's name has. Raises ConfigError."""
     loop = asyncio.get_running_loop()
-    server = await loop.create_server(asyncio.Protocol, *address, start_serving=False)
-    sockets = [each.dup() for each in server.sockets]
-    server.close()
-    for each in sockets:
-        each.listen(BACKLOG)
+    try:
+        server = await loop.create_server(asyncio.Protocol, *address, start_serving=False)
+        sockets = [each.dup() for each in server.sockets]
+        server.close()
+        for each in sockets:
+            each.listen(BACKLOG)
+    except OSError as error:
+        action = "serve HTTP" if flag == "http" else flag
+        raise ConfigError(
+            f"cannot {action} on {address.netloc()}: {error.strerror or error}. "
+            f"Choose another address with --{flag}."
+        ) from error
     return sockets
 
 

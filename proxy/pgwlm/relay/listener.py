@@ -67,6 +67,7 @@ class Listener:
         # For a cancel request whose key is no session's. Its socket stays open until this returns.
         self.on_unknown_cancel: Callable[[CancelRequest], Awaitable[None]] | None = None
         self.connections = 0
+        self.connections_elsewhere = 0  # of the other processes of a restart
         self.refused_logins: Counter[str] = Counter()
         self._settings = settings
         self._shared = shared
@@ -79,15 +80,19 @@ class Listener:
         self._logged_at: dict[str, float] = {}
         self._server_checks_clients = True
 
-    async def start(self) -> None:
+    @property
+    def sockets(self) -> list[socket.socket]:
+        return self._acceptor.sockets if self._acceptor else []
+
+    async def start(self, sockets: list[socket.socket] | None = None) -> None:
         descriptors.raise_limit()
-        await self._listen(self._settings.listen)
+        self._accept_on(sockets or await bind(self._settings.listen, "listen"))
         self.accepting = True
 
     async def reload(self, settings: Settings) -> None:
         """New logins get the new settings. Raises ConfigError, and then changes nothing."""
         upstream, certificate = await asyncio.to_thread(prepare, settings)
-        if settings.listen != self._settings.listen:
+        if settings.listen != self._settings.listen and self.sockets:
             await self._move(settings.listen)
         self._settings, self._certificate = settings, certificate
         self.change_server(upstream)
@@ -106,18 +111,33 @@ class Listener:
             if not connection.backend.upstream.is_same_server(self.upstream):
                 connection.abort()
 
-    async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
-        """Refuse logins, and let work end. The port stays open meanwhile, for cancel requests."""
+    def stop_accepting(self) -> None:
+        """Another process has the sockets too. Those who have arrived here are still served."""
+        if self._acceptor:
+            self._acceptor.close()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._unfinished
+
+    def dismiss_all(self) -> None:
+        """Refuse logins, and end each session once its work and its transaction are over."""
         self.accepting, self.draining = False, True
         self._wind_down(shutting_down())
+
+    async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
+        """Refuse logins, and let work end. Cancel requests still arrive until `close`."""
+        self.dismiss_all()
         await self._wait_for_all(timeout)
         for connection in self._all():
             connection.tell(connection.session.shut_down)
         await self._wait_for_all(self._settings.cancel_grace + 1)
-        if self._acceptor:
-            self._acceptor.close()
         for connection in self._all():
             connection.abort()
+        await self._wait_for_all(0.1)
+
+    async def close(self) -> None:
+        self.stop_accepting()
         for arrivals in self._arrivals.values():
             for login in arrivals.values():
                 login.client.abort()
@@ -147,14 +167,7 @@ class Listener:
             del self._by_pid[pid]
         self.connections -= 1
 
-    async def _listen(self, address: Address) -> None:
-        try:
-            sockets = await bind(address)
-        except OSError as error:
-            raise ConfigError(
-                f"cannot listen on {address.host}:{address.port}: {error.strerror or error}. "
-                "Choose another address with --listen."
-            ) from error
+    def _accept_on(self, sockets: list[socket.socket]) -> None:
         self._acceptor = Acceptor(sockets, self._accepted, self._short_of_descriptors)
         self.address = Address(*sockets[0].getsockname()[:2])
 
@@ -164,10 +177,10 @@ class Listener:
         if old and overlaps:
             old.close()
         try:
-            await self._listen(address)
+            self._accept_on(await bind(address, "listen"))
         except ConfigError:
             if overlaps:
-                await self._listen(previous)
+                self._accept_on(await bind(previous, "listen"))
             raise
         if old:
             old.close()
@@ -261,7 +274,8 @@ class Listener:
         if not self.accepting:
             raise shutting_down()
         logins = len(self._logins)
-        access.check_room(self._settings, self.oversight.connection_room, self.connections + logins)
+        taken = self.connections + self.connections_elsewhere + logins
+        access.check_room(self._settings, self.oversight.connection_room, taken)
         if logins >= MAX_LOGINS:
             raise Refusal("too_many_logins", TOO_MANY_CONNECTIONS, "too many logins in progress")
         client, renamed = login.client, startup.renamed(WLM_SETTINGS)

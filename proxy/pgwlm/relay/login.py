@@ -11,6 +11,7 @@ from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal, unreachable
 from pgwlm.relay.upstream import Upstream
 from pgwlm.wire import authentication
 from pgwlm.wire.messages import ProtocolError, message
+from pgwlm.wire.redshift_driver import greeting_for_driver, is_redshift_driver, startup_for_server
 from pgwlm.wire.startup import (
     GSSENC_REQUEST,
     SSL_REQUEST,
@@ -37,6 +38,7 @@ class Login:
         self.awaits_password = False
         self._certificate = certificate
         self._user = b""
+        self._redshift_driver = False
 
     async def read_request(self) -> Startup | CancelRequest:
         """Settle the encryption, then read what the client has come for."""
@@ -52,7 +54,11 @@ class Login:
         while True:
             packet = await client.read(packet_length(await client.peek(4)))
             if client.tls or packet not in unasked:
-                return parse_packet(packet)
+                request = parse_packet(packet)
+                if isinstance(request, Startup) and is_redshift_driver(request):
+                    self._redshift_driver = True
+                    return startup_for_server(request)
+                return request
             unasked.remove(packet)
             if packet == SSL_REQUEST and certificate and not client.has_input:
                 client.write(b"S")
@@ -77,7 +83,8 @@ class Login:
         except BaseException:
             backend.channel.close()
             raise
-        self.client.write(backend.take_greeting())
+        greeting = backend.take_greeting()
+        self.client.write(greeting_for_driver(greeting) if self._redshift_driver else greeting)
         return backend
 
     def _check_encryption(self, server_tls: bool) -> None:

@@ -1,12 +1,14 @@
 """The HTTP listener and its routes."""
 
+import asyncio
 import logging
+import socket
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Address, Settings
+from pgwlm.relay.acceptor import bind
 from pgwlm.web.access import RESPONSE_HEADERS, Access, Refused
 from pgwlm.web.actions import Actions
 from pgwlm.web.console import Console
@@ -18,6 +20,7 @@ from pgwlm.wlm.manager import WorkloadManager
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4096
+_LAST_REQUEST_SECONDS = 0.1
 
 
 class WebServer:
@@ -30,6 +33,7 @@ class WebServer:
         store: Store,
     ) -> None:
         self.address = settings.http  # with the real port, once started
+        self.sockets: list[socket.socket] = []
         self._parts = Parts(manager, listener, monitor, store)
         self._access = Access(settings)
         self.metrics = standard_metrics(self._parts)
@@ -50,39 +54,46 @@ class WebServer:
         app.router.add_routes(Actions(manager, self._access).routes())
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
 
-    async def start(self) -> None:
-        """Raises ConfigError if the address can't be had."""
+    @property
+    def generated_token(self) -> str:
+        return self._access.generated_token
+
+    async def start(self, sockets: list[socket.socket], generated_token: str = "") -> None:
+        self._access.generated_token = generated_token or self._access.generated_token
         await self._runner.setup()
-        await self._listen(self.address)
+        await self._serve_on(sockets, self.address)
         self._console.start()
         self._announce_token()
 
     async def reload(self, settings: Settings) -> None:
         """Raises ConfigError, and changes nothing, if a new address can't be had."""
+        if not self.sockets:  # handed over
+            return
         old = self._access.settings
         if settings.http != old.http:
-            await self._listen(settings.http)
+            await self._serve_on(await bind(settings.http, "http"), settings.http)
         self._access.settings = settings
         if old.http_token:
             self._announce_token()
+
+    async def hand_over(self) -> None:
+        """Another process has the sockets too. Requests that have arrived here are answered."""
+        self.sockets = []
+        for site in self._runner.sites:
+            await site.stop()
+        await asyncio.sleep(_LAST_REQUEST_SECONDS)
+        await self.close()
 
     async def close(self) -> None:
         self._console.stop()
         await self._runner.cleanup()
 
-    async def _listen(self, address: Address) -> None:
-        old_sites = self._runner.sites
-        site = web.TCPSite(self._runner, *address)
-        try:
-            await site.start()
-        except OSError as error:
-            await site.stop()
-            raise ConfigError(
-                f"cannot serve HTTP on {address.netloc()}: {error.strerror}. "
-                "Choose another address with --http."
-            ) from error
-        for old in old_sites:
+    async def _serve_on(self, sockets: list[socket.socket], address: Address) -> None:
+        for old in self._runner.sites:
             await old.stop()
+        for each in sockets:
+            await web.SockSite(self._runner, each).start()
+        self.sockets = sockets
         self.address = Address(address.host, self._runner.addresses[0][1])
         log.info("http on %s", self.address.netloc())
 

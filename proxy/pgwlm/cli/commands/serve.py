@@ -57,7 +57,7 @@ def command(
     ] = None,
     log_format: Annotated[str | None, Option(metavar="text|json", help="Default: text.")] = None,
 ) -> None:
-    """Run the proxy. SIGHUP reloads the configuration, and SIGTERM drains."""
+    """Run the proxy. SIGHUP reloads it, SIGUSR2 restarts it with no outage, SIGTERM stops it."""
     flags = {name: value or None for name, value in locals().items() if name != "config"}
 
     import uvloop

@@ -8,10 +8,11 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Final
 
 from pgwlm.control.connect import FAILURES
+from pgwlm.control.fleet.board import BoardCoordinator
 from pgwlm.control.fleet.cancels import Cancels
 from pgwlm.control.fleet.coordinator import (
     ABSENT_SECONDS,
@@ -32,16 +33,20 @@ log = logging.getLogger(__name__)
 
 CUT_OFF_SECONDS: Final = 2.0  # without an answer; a dropped connection is back sooner
 
+# Given the proxy's number, and what to call when another has news.
+Join = Callable[[int, Callable[[], None]], Awaitable[Coordinator | BoardCoordinator]]
+
 
 class Member:
-    def __init__(self, url: str, fleet: str, shared: Shared, listener: Listener) -> None:
-        self.url = url
+    def __init__(self, join: Join, fleet: str | None, shared: Shared, listener: Listener) -> None:
+        """With no `fleet`, the members are the old and new processes of a restart."""
         self.fleet_name = fleet
         self.connected = False
         self.exchanges = 0
         self.present: dict[int, str] = {}  # the other members' names
         self.differing: set[int] = set()  # those with another policy
         self.contacted = asyncio.Event()  # it has joined, or failed to
+        self._join = join
         self._shared = shared
         self._listener = listener
         self._proxy = secrets.randbits(63)
@@ -68,6 +73,7 @@ class Member:
                 (*FAILURES, NotInstalledError),
             )
         finally:
+            self._listener.connections_elsewhere = 0
             if self._watchdog is not None:
                 self._watchdog.cancel()
 
@@ -82,7 +88,7 @@ class Member:
     async def _take_part(self, connected: Callable[[], None]) -> None:
         if self._leaving:
             return
-        coordinator = await Coordinator.open(self.url, self.fleet_name, self._proxy, self._notified)
+        coordinator = await self._join(self._proxy, self._notified)
         try:
             self.cancels.secret = coordinator.secret
             await self._keep_in_step(coordinator, connected)
@@ -90,7 +96,9 @@ class Member:
         finally:
             coordinator.close()
 
-    async def _keep_in_step(self, coordinator: Coordinator, connected: Callable[[], None]) -> None:
+    async def _keep_in_step(
+        self, coordinator: Coordinator | BoardCoordinator, connected: Callable[[], None]
+    ) -> None:
         last: Notice | None = None
         last_backends = None
         written_at = asked_at = time.monotonic()
@@ -142,7 +150,8 @@ class Member:
         name = f"{self._host}:{self._listener.address.port} (pid {os.getpid()})"
         changes = self._shared.schema_version - self._changes_heard_of
         asked, answers = dict(self.cancels.asked), dict(self.cancels.answers)
-        return Notice(name, self._digest(), report, changes, asked, answers)
+        connections = 0 if self.fleet_name else self._listener.connections
+        return Notice(name, self._digest(), report, changes, asked, answers, connections)
 
     def _digest(self) -> str:
         """Of what the policy means, whichever way its file is written, and of any resize."""
@@ -163,6 +172,9 @@ class Member:
         reports = {proxy: peer.notice.report for proxy, peer in answer.peers.items()}
         self.fleet.update(accepted, reports, now)
         self.cancels.update(list(answer.peers.values()))
+        self._listener.connections_elsewhere = sum(
+            peer.notice.connections for peer in answer.peers.values()
+        )
         self._note_peers(answer.peers)
         self._note_schema_changes(answer.peers)
         self._expect_answer()
@@ -171,12 +183,15 @@ class Member:
         if not self.connected:
             self.connected = True
             self.contacted.set()
-            log.info("joined fleet %r; other proxies: %d", self.fleet_name, len(self.present))
+            if self.fleet_name:
+                log.info("joined fleet %r; other proxies: %d", self.fleet_name, len(self.present))
 
     def _note_peers(self, peers: dict[int, Peer]) -> None:
-        for proxy in self.present.keys() - peers.keys():
-            log.info("proxy %s has left the fleet", self.present[proxy])
-        self.present = {proxy: peer.notice.name for proxy, peer in peers.items()}
+        before, self.present = self.present, {proxy: p.notice.name for proxy, p in peers.items()}
+        if not self.fleet_name:  # an old process has its own lines, and follows every reload
+            return
+        for proxy in before.keys() - peers.keys():
+            log.info("proxy %s has left the fleet", before[proxy])
         own = self._digest()
         differing = {proxy for proxy, peer in peers.items() if peer.notice.policy != own}
         for proxy in differing - self.differing:
@@ -204,8 +219,8 @@ class Member:
 
     def _cut_off(self) -> None:
         log.warning(
-            "cut off from fleet %r: serving on the slots held, and at least one in each queue",
-            self.fleet_name,
+            "cut off from %s: serving on the slots held, and at least one in each queue",
+            f"fleet {self.fleet_name!r}" if self.fleet_name else "the restart's other processes",
         )
         self.connected, self.present, self.differing = False, {}, set()
         self.fleet.cut_off(time.monotonic())

@@ -17,6 +17,7 @@ class Notice(NamedTuple):
     schema_changes: int  # DDL, GRANT and REVOKE by its own clients, so far
     cancels: dict[str, tuple[int, str]]  # by ticket: a pid, and proof of its cancel key
     answers: dict[str, bool]  # by ticket: whether the session was here
+    connections: int = 0  # its clients, if they count towards the others' limit too
 
 
 def encode(notice: Notice) -> str:

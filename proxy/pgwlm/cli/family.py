@@ -1,0 +1,56 @@
+"""The processes of one proxy. After a restart there are several, until the old ones' clients leave.
+
+The newest one leads: it takes new clients, and passes reloads and a stop on to the others.
+"""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+
+from pgwlm.cli.handover import Bequest
+from pgwlm.control.fleet.board import Board
+
+
+class Family:
+    def __init__(self, bequest: Bequest | None) -> None:
+        self.retired = False
+        self._board = Board(bequest.board) if bequest else None
+        self._elders = bequest.elders if bequest else []
+        if self._board:
+            self._board.lead(True)
+
+    @property
+    def elders(self) -> list[int]:
+        board = self._board
+        self._elders = [pid for pid in self._elders if board and board.is_alive(pid)]
+        return self._elders
+
+    @property
+    def board_in_use(self) -> Board | None:
+        return self._board if self.retired or self.elders else None
+
+    @property
+    def orphaned(self) -> bool:
+        """The leader has gone, and with it the way for cancel requests to come here."""
+        return self.retired and not self.board().has_leader()
+
+    def board(self) -> Board:
+        """Raises OSError if there is none yet, and no temporary file can be made."""
+        self._board = self._board or Board.create()
+        return self._board
+
+    def retire(self) -> None:
+        self.retired, self._elders = True, []
+        self.board().lead(False)
+
+    def pass_on(self, number: signal.Signals) -> None:
+        for pid in self.elders:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    async def wait_for_elders(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.elders:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)

@@ -1,0 +1,226 @@
+"""SIGUSR2: a new process takes over, and the old one serves its clients to the end."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from pgwlm.cli.sandbox import host
+from pgwlm.cli.sandbox.proxy import ProxyProcess
+from tests.harness import CONTROL_ROLE, Proxy, background, wait_until, wire
+from tests.harness.programs import REPOSITORY, run
+
+SLOTS = '[[queue]]\nname = "main"\nquery_concurrency = %d\n'
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Restarting(Proxy):
+    """Its signals go to the newest process, and its log is that of all of them."""
+
+    def __init__(self, *arguments, **options):
+        self.pids = []
+        super().__init__(*arguments, **options)
+        self.pids.append(self.pid)
+        self._group = host.Janitor(["kill", "-9", f"-{self.pid}"])
+
+    def signal(self, number):
+        os.kill(self.pids[-1], number)
+
+    def wait_for_log(self, pattern, timeout=30.0, start=0):
+        if not self.pids:
+            return ProxyProcess.wait_for_log(self, pattern, timeout, start)
+        return wait_until(lambda: re.search(pattern, self.log()[start:]), pattern, timeout)
+
+    def restart(self):
+        """True if a new process has taken over."""
+        start = len(self.log())
+        self.signal(signal.SIGUSR2)
+        outcome = self.wait_for_log(r"restart failed|process (\d+) has taken over", start=start)
+        if outcome[1]:
+            self.pids.append(int(outcome[1]))
+            self.wait_for_log("listening on", start=start)
+        return bool(outcome[1])
+
+    def wait_for_exit(self, *pids):
+        wait_until(lambda: not any(map(is_running, pids)), "processes to end")
+
+    def finish(self):
+        try:
+            self.disconnect_all()
+            if is_running(self.pids[-1]):
+                self.signal(signal.SIGTERM)
+            self.wait_for_exit(*self.pids)
+            assert not re.search("unhandled exception|Traceback", self.log())
+        finally:
+            print(self.log()[-20_000:])
+            self._group.run()
+            self.close()
+
+
+@pytest.fixture
+def restarting(db, cleanup):
+    def start(policy, *flags, **options):
+        p = Restarting(db.cluster, db.url(CONTROL_ROLE), policy, flags, **options)
+        cleanup.callback(p.finish)
+        p.wait_ready()
+        return p
+
+    return start
+
+
+def running(p, gate, count):
+    client = p.wire()
+    client.send(wire.query(gate.sql))
+    gate.wait(count)
+    return client
+
+
+@pytest.mark.parametrize("flags", [(), ("--fleet", "prod")], ids=["alone", "in a fleet"])
+def test_slots_and_cancels_span_three_processes(db, restarting, gate, flags):
+    if flags:
+        db.install()
+    p = restarting(SLOTS % 2, *flags)
+    first = running(p, gate, 1)
+    assert p.restart()
+    second = running(p, gate, 2)
+    assert p.restart()
+    third = p.wire()
+    third.send(wire.query(gate.sql))
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="main")
+    assert (p.running("main"), len(gate.held())) == (0, 2)
+
+    first.cancel()
+    assert first.read_until().sqlstate == "57014"
+    wait_until(lambda: third.pid in gate.held(), "the freed slot to move")
+    first.send(wire.query(gate.sql))
+    assert p.reload(SLOTS % 3)
+    gate.wait(3)  # so the old processes have reloaded too
+
+    gate.open()
+    assert [each.read_until().error for each in (first, second, third)] == [None] * 3
+    first.close()
+    second.close()
+    p.wait_for_exit(*p.pids[:2])
+    assert p.process.wait() == 0
+    p.wait_for_metric("pgwlm_fleet_proxies", 1 if flags else 0)
+    assert third.query("SELECT count(*) FROM generate_series(1, 3)").rows == [("3",)]
+
+
+def test_no_login_and_no_write_is_lost(restarting, table):
+    p = restarting(SLOTS % 2)
+    done = False
+
+    def write():
+        count = 0
+        while not done:
+            with p.connect() as connection:
+                count += connection.execute("INSERT INTO t VALUES (1)").rowcount
+            assert p.get("/readyz")[0] == 200
+        return count
+
+    writers = [background(write) for _ in range(3)]
+    try:
+        assert p.restart() and p.restart()
+        p.wait_for_exit(*p.pids[:2])
+    finally:
+        done = True
+    assert sum(writer.result(20) for writer in writers) == table() > 0
+
+
+def test_at_the_deadline_sessions_end_only_between_transactions(restarting, gate, table):
+    p = restarting("restart_timeout = 0\ndrain_timeout = 0\nmax_connections = 3\n" + SLOTS % 5)
+    idle, writing, busy = p.wire(), p.wire(), running(p, gate, 1)
+    writing.query("BEGIN; INSERT INTO t VALUES (1)")
+    assert p.restart()
+    assert idle.read_to_end().sqlstate == "57P01"
+
+    def admitted():
+        with suppress(ConnectionRefusedError):
+            return p.wire()
+
+    wait_until(admitted)
+    with pytest.raises(ConnectionRefusedError, match="53300"):
+        p.wire()
+
+    assert writing.query("INSERT INTO t VALUES (2)").error is None
+    assert writing.query("COMMIT").error is None
+    gate.open()
+    assert busy.read_until().error is None
+    assert [each.read_to_end().sqlstate for each in (writing, busy)] == ["57P01"] * 2
+    assert table() == 2
+    p.wait_for_exit(p.pid)
+
+
+def test_a_failed_restart_changes_nothing_and_a_link_leads_to_the_new_release(
+    restarting, tmp_path, cleanup
+):
+    def release(name, first_line):
+        path = tmp_path / name
+        path.write_text(
+            f"#!{sys.executable}\n{first_line}\nfrom pgwlm.cli.main import main\nmain()"
+        )
+        path.chmod(0o755)
+        (tmp_path / "pgwlm").unlink(missing_ok=True)
+        (tmp_path / "pgwlm").symlink_to(path)
+
+    manager = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+    manager.bind(str(tmp_path / "notify"))
+    manager.settimeout(20)
+    release("first", "")
+    env = {"NOTIFY_SOCKET": manager.getsockname()}
+    p = restarting(SLOTS % 1, program=[tmp_path / "pgwlm"], env=env)
+    assert manager.recv(100) == b"READY=1"
+    client = p.wire()
+
+    for policy in ("", "nonsense = 1"):
+        p.config_path.write_text(policy)
+        assert not p.restart()
+    p.config_path.write_text(SLOTS % 1)
+    release("broken", "import sys; sys.exit(3)")
+    assert not p.restart()
+    assert p.wire().query("SELECT count(*) FROM generate_series(1, 3)").rows == [("3",)]
+    assert p.get("/readyz")[0] == 200
+
+    release("second", "print('the second release', flush=True)")
+    assert p.restart()
+    assert "the second release" in p.log()
+    assert manager.recv(100) == f"MAINPID={p.pids[1]}".encode()
+    assert len(set(re.findall(r"#token=(\S+)", p.log()))) == 1
+    assert client.query("SELECT 1").rows == [("1",)]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_old_processes_finish_their_work_and_go_with_the_new_one(restarting, gate, ending):
+    p = restarting(SLOTS % 5)
+    idle, cancelled, busy = p.wire(), running(p, gate, 1), running(p, gate, 2)
+    assert p.restart()
+    p.signal(ending)
+    assert idle.read_to_end().sqlstate == "57P01"
+    if ending == signal.SIGTERM:
+        cancelled.cancel()
+        assert cancelled.read_until().sqlstate == "57014"
+    gate.open()
+    assert busy.read_until().error is None
+    p.wait_for_exit(*p.pids)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_systemd_accepts_the_unit_and_its_drop_in(tmp_path):
+    unit, config = tmp_path / "pgwlm.service", REPOSITORY / "config"
+    text = (config / unit.name).read_text()
+    unit.write_text(text.replace("/opt/pgwlm/bin/pgwlm", sys.executable))
+    (tmp_path / "pgwlm.service.d").mkdir()
+    for _ in ("alone", "with the drop-in"):
+        assert "pgwlm" not in run("systemd-analyze", "verify", unit, check=True).stderr
+        shutil.copy(config / "pgwlm-cpu-priority.conf", tmp_path / "pgwlm.service.d")
