@@ -18,7 +18,7 @@ _MOST_READINGS: Final = 20
 
 # No TOML document starts like this, so a pipe or a `.conf` file needs no extension.
 _JSON_START: Final = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*[{\]])")
-_SAYS_SOMETHING: Final = re.compile(rb"^(\xef\xbb\xbf)?+[ \t]*+[^#\s]", re.MULTILINE)
+_SAYS_SOMETHING: Final = re.compile(rb"^(?>\xef\xbb\xbf)?+[ \t]*+[^#\s]", re.MULTILINE)
 
 
 def read_file(path: Path) -> bytes:

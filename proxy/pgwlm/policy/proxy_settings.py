@@ -89,6 +89,7 @@ SETTING_KEYS: Final[Keys] = {
     "allow_superuser_from": _networks,
     "allow_passwordless_from": _networks,
     "allow_plaintext_from": _networks,
+    "proxy_protocol_from": _networks,
     "login_timeout": values.at_least(values.seconds, "10ms"),
     "max_connections": values.or_unlimited(values.whole(1), None),
     "reserved_connections": values.whole(0),

@@ -38,6 +38,7 @@ class Settings:
     allow_superuser_from: tuple[Network, ...] = ()
     allow_passwordless_from: tuple[Network, ...] = ()
     allow_plaintext_from: tuple[Network, ...] = ()
+    proxy_protocol_from: tuple[Network, ...] = ()
     login_timeout: float = 60.0
     max_connections: int | None = None
     reserved_connections: int = 5

@@ -4,7 +4,7 @@ The server sees the proxy's address in place of the client's, so pg_hba.conf can
 clients apart. These rules keep that from letting in anyone whom it would have kept out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from pgwlm.policy.errors import ConfigError
@@ -81,11 +81,22 @@ class Visitor:
 
     settings: Settings
     address: IPv4Address | IPv6Address
+    is_local: bool
 
     @classmethod
     def at(cls, host: str, settings: Settings) -> "Visitor":
-        address = ip_address(host.partition("%")[0])
-        return cls(settings, getattr(address, "ipv4_mapped", None) or address)
+        parsed = ip_address(host.partition("%")[0])
+        address = getattr(parsed, "ipv4_mapped", None) or parsed
+        return cls(settings, address, address in _THIS_HOST)
+
+    @property
+    def is_balancer(self) -> bool:
+        return self._in(self.settings.proxy_protocol_from)
+
+    def on_behalf_of(self, host: str) -> "Visitor":
+        """A balancer's own 127.0.0.1 is this host only if the balancer runs here."""
+        client = Visitor.at(host, self.settings)
+        return replace(client, is_local=client.is_local and self.is_local)
 
     @property
     def allowed(self) -> bool:
@@ -107,7 +118,7 @@ class Visitor:
 
     def check_passwordless(self, server_host: str | None) -> None:
         """`server_host` is the address that the proxy reached; None for a unix socket."""
-        same_route = self.address in _THIS_HOST and is_loopback(server_host or "")
+        same_route = self.is_local and is_loopback(server_host or "")
         if not same_route and not self._in(self.settings.allow_passwordless_from):
             raise self._refusal(
                 "passwordless",
@@ -126,7 +137,7 @@ class Visitor:
         return any(self.address in network for network in networks)
 
     def _local_or_in(self, networks: tuple[Network, ...]) -> bool:
-        return self.address in _THIS_HOST or self._in(networks)
+        return self.is_local or self._in(networks)
 
     def _refusal(self, reason: str, what: str, setting: str, other_fix: str = "") -> Refusal:
         add = f"{other_fix}, or add" if other_fix else "Add"

@@ -235,22 +235,36 @@ class Listener:
             client.abort()
             return
         visitor = access.Visitor.at(client.host, self._settings)
-        arrivals = self._arrivals[visitor.allowed]
+        login = Login(client, visitor, self._certificate)
+        self._note_arrival(
+            self.spawn(self._serve(login)), login, visitor.allowed or visitor.is_balancer
+        )
+
+    def _note_arrival(self, task: _Task, login: Login, known: bool) -> None:
+        arrivals = self._arrivals[known]
         if len(arrivals) >= MAX_ARRIVALS:
             self._drop_oldest(arrivals)
-        login = Login(client, visitor, self._certificate)
-        arrivals[self.spawn(self._serve(login, arrivals))] = login
+        arrivals[task] = login
 
-    async def _serve(self, login: Login, arrivals: dict[_Task, Login]) -> None:
+    async def _read_request(self, login: Login, task: _Task) -> Startup | CancelRequest:
+        try:
+            if login.visitor.is_balancer:
+                await login.read_proxy_header()
+                if not login.visitor.allowed and task in self._arrivals[True]:
+                    del self._arrivals[True][task]
+                    self._note_arrival(task, login, known=False)
+            return await login.read_request()
+        finally:
+            for arrivals in self._arrivals.values():
+                arrivals.pop(task, None)
+
+    async def _serve(self, login: Login) -> None:
         task = asyncio.current_task()
         assert task is not None
         connection = None
         try:
             async with asyncio.timeout(login.visitor.settings.login_timeout):
-                try:
-                    request = await login.read_request()
-                finally:
-                    arrivals.pop(task, None)
+                request = await self._read_request(login, task)
                 login.visitor.check_address()
                 if isinstance(request, CancelRequest):
                     await self._cancel(request)

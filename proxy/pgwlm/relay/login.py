@@ -2,6 +2,7 @@
 
 import time
 
+from pgwlm.relay import proxy_protocol
 from pgwlm.relay.access import Visitor, needs_password
 from pgwlm.relay.backend import Backend, log_in
 from pgwlm.relay.certificate import ALPN, Certificate
@@ -11,7 +12,12 @@ from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal, unreachable
 from pgwlm.relay.upstream import Upstream
 from pgwlm.wire import authentication
 from pgwlm.wire.messages import ProtocolError, message
-from pgwlm.wire.redshift_driver import greeting_for_driver, is_redshift_driver, startup_for_server
+from pgwlm.wire.redshift_driver import (
+    greeting_for_driver,
+    is_redshift_driver,
+    request_for_driver,
+    startup_for_server,
+)
 from pgwlm.wire.startup import (
     GSSENC_REQUEST,
     SSL_REQUEST,
@@ -40,6 +46,10 @@ class Login:
         self._user = b""
         self._redshift_driver = False
 
+    async def read_proxy_header(self) -> None:
+        if source := await proxy_protocol.read_source(self.client):
+            self.visitor = self.visitor.on_behalf_of(source)
+
     async def read_request(self) -> Startup | CancelRequest:
         """Settle the encryption, then read what the client has come for."""
         client, certificate = self.client, self._certificate
@@ -51,6 +61,10 @@ class Login:
             # Otherwise a browser could be led to talk to this port (RFC 7301).
             if not client.tls or client.tls.state.selected_alpn_protocol() != ALPN:
                 raise ProtocolError(f'direct TLS needs the ALPN protocol "{ALPN}"')
+        elif proxy_protocol.starts_header(await client.peek(4)):
+            raise ProtocolError(
+                "pgwlm takes a PROXY protocol header only from the networks in proxy_protocol_from"
+            )
         while True:
             packet = await client.read(packet_length(await client.peek(4)))
             if client.tls or packet not in unasked:
@@ -112,6 +126,8 @@ class Login:
     async def _relay(self, backend: Backend, request: bytes) -> None:
         if not self.client.tls:
             request = authentication.without_channel_binding(request)
+        if self._redshift_driver:
+            request = request_for_driver(request)
         while request != authentication.OK:
             if response := await self._prompt(backend, request):
                 backend.channel.write(response)
