@@ -106,3 +106,15 @@ def test_dbt_builds_and_rebuilds_with_four_threads(db, p, tmp_path):
     assert db.rows("SELECT count(*), sum(id) FROM marts.history") == [(200, 20100)]
     assert db.value("SELECT id FROM marts.largest") == 200
     assert db.value("SELECT count(*) FROM marts.names") == 201
+
+
+@pytest.mark.timeout(240)
+def test_dbt_redshift_builds_in_the_queue_of_its_query_group(db, proxy, tmp_path):
+    db.connect().execute(SCHEMA + "INSERT INTO items SELECT generate_series(1, 100)")
+    p = proxy(ONE_SLOT + "[[queue]]\nquery_group = ['models']\nquery_concurrency = 4")
+    project = shutil.copytree(SOURCES / "dbt", tmp_path / "dbt")
+    build = present(INSTALLED / "bin/dbt"), "build", "--target", "redshift", "--select", "+totals"
+    with full(db, p):
+        for _ in range(2):
+            assert "PASS=3 WARN=0 ERROR=0 SKIP=0" in "".join(output(p, *build, cwd=project))
+    assert db.rows("SELECT * FROM marts.totals ORDER BY 1") == [("even", 2550), ("odd", 2500)]

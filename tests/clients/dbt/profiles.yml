@@ -1,7 +1,7 @@
 shop:
   target: test
   outputs:
-    test:
+    test: &postgres
       type: postgres
       host: "{{ env_var('PGHOST') }}"
       port: "{{ env_var('PGPORT') | as_number }}"
@@ -10,3 +10,8 @@ shop:
       dbname: "{{ env_var('PGDATABASE') }}"
       schema: marts
       threads: 4
+    redshift:
+      <<: *postgres
+      type: redshift
+      sslmode: disable
+      query_group: models
