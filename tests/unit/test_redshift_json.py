@@ -155,7 +155,7 @@ def test_an_oddity_with_one_reading_loads_with_a_warning(document, slots, said):
     [
         ('[{"user_groups": ["a"]}]', "queue 1: unknown key 'user_groups'; did you mean 'user_gr"),
         ('[{"short_query_queue": true, "max_execution_tim": 1}]', "mean 'max_execution_time'?"),
-        ('[{"name": "a",\n}]', "line 2, column 1"),
+        ('[{"name": "a"\n"b"}]', "line 2, column 1"),
         ('[{"name": "a", "name": "b"}]', "'name' is given twice"),
         ('[{"name": "a", "Name": "b"}]', "'name' is given twice"),
         ("[5]", "element 1: expected a table"),

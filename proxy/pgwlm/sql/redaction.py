@@ -39,7 +39,7 @@ _PARAMETER: Final = re.compile(r"\$(\d{1,5})")
 # Constants that are written like names: a custom parameter's value, and a misquoted password.
 _BARE_VALUE: Final = re.compile(
     r'(\bset\s++(?:local\s++|session\s++)?[\w$"]++\.[\w$".]++\s*+(?:=|to\b)\s*+|\bpassword\s*+(?="))'
-    rf'(?:{_NAME}|"[^"]*+")++',
+    rf'(?>{_NAME}|"[^"]*+")++',
     _FLAGS | re.IGNORECASE,
 )
 _PLPGSQL_BLOCK: Final = re.compile(r"(\s*+do\s++)(\$\w*+\$)(.*)\2[\s;]*+", _FLAGS | re.IGNORECASE)
