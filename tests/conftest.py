@@ -92,10 +92,11 @@ def table(db):
 @pytest.fixture
 def proxy(db, cleanup):
     """Starts `pgwlm serve` with a policy's text and further flags."""
-    started = []
+    started, databases = [], set()
 
     def start(policy="", *flags, db=db, control=CONTROL_ROLE, via=None, ready=True, **options):
         upstream = connection_url((via or db).port, control, db.name, PASSWORD)
+        databases.add(db)
         started.append(Proxy(db.cluster, upstream, policy, flags, **options))
         if ready:
             started[-1].wait_ready()
@@ -107,3 +108,5 @@ def proxy(db, cleanup):
             checks.callback(each.finish)
         for each in started:
             each.disconnect_all()
+        for database in databases:
+            database.open_gates()  # a statement at a gate outlives its client, as it would directly

@@ -143,6 +143,11 @@ class Database(Endpoint):
     def gate(self):
         return Gate(self)
 
+    def open_gates(self):
+        with suppress(psycopg.Error):  # the test may have stopped the server
+            if self._admin is not None:
+                self._admin.execute("SELECT pg_advisory_unlock_all()")
+
 
 def _empty(server):
     """Removes what the cluster's last test left."""

@@ -1,7 +1,5 @@
-"""Ctrl-C, and clients that leave."""
+"""Ctrl-C and pg_cancel_backend."""
 
-import socket
-import struct
 from contextlib import nullcontext
 
 import psycopg
@@ -11,6 +9,7 @@ from tests.harness import background, wait_until, wire
 
 ONE_SLOT = '[[queue]]\nname = "q"\nquery_concurrency = 1\n'
 INSERT = "INSERT INTO t VALUES (1)"
+BY_NAME = "FROM pg_stat_activity a WHERE application_name = 'it'"
 
 
 @pytest.mark.parametrize("parameters", [None, [1]], ids=["simple", "extended"])
@@ -32,11 +31,19 @@ def test_cancelling_a_waiting_insert(proxy, gate, table, parameters):
 def test_pg_cancel_backend_reaches_a_waiting_statement_if_the_server_allows(db, proxy, gate, table):
     p = proxy(ONE_SLOT)
     gate.hold(p.connect())
-    waiter, caller, stranger = p.wire(), p.connect(), p.wire(db.role("stranger"))
+    waiter, caller, stranger = (
+        p.wire(application_name="it"),
+        p.connect(),
+        p.wire(db.role("stranger")),
+    )
     for call, parameters in (
         (f"/* a tool */ select pg_catalog.PG_CANCEL_BACKEND({waiter.pid}) AS done;", None),
         (f"SELECT pg_cancel_backend(('{waiter.pid}'::int4))", None),
         ("SELECT pg_cancel_backend(%s)", [waiter.pid]),
+        (f"SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE pid = {waiter.pid}", None),
+        (f"SELECT bool_and(pg_cancel_backend(a.pid)) {BY_NAME} AND %s", [True]),
+        (f"SELECT * FROM pg_cancel_backend((SELECT pid {BY_NAME}))", None),
+        (f'SELECT true {BY_NAME} AND "pg_cancel_backend"(pid + 0); SELECT 2', None),
     ):
         waiter.send(wire.query(INSERT), wire.query("SELECT 1"))
         p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")
@@ -52,8 +59,37 @@ def test_pg_cancel_backend_reaches_a_waiting_statement_if_the_server_allows(db, 
     db.execute("CREATE FUNCTION pg_cancel_backend(int) RETURNS bool RETURN true")
     stranger.query("SET search_path = public, pg_catalog; BEGIN")
     assert stranger.query(call).rows == [("t",)]
+    assert stranger.query("SELECT 1").error is None
     gate.open()
     assert (waiter.read_until().error, table()) == (None, 1)
+
+
+def test_only_the_statement_that_missed_the_signal_is_cancelled(db, proxy, table):
+    p = proxy(ONE_SLOT.replace("= 1", "= 2"))
+    first, second = db.gate(), db.gate()
+    first.hold(p.connect())
+    waiter, caller = p.wire(), p.wire()
+    assert caller.query("SELECT pg_cancel_backend(NULL)").rows == [(None,)]
+    caller.send(wire.query(f"SELECT pg_cancel_backend({waiter.pid}); {second.sql}"))
+    second.wait()
+    waiter.send(wire.query(INSERT))
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")
+    second.open()
+    assert (waiter.read_until().error, caller.read_until().error, table()) == (None, None, 1)
+
+
+def test_a_stored_cancel_call_keeps_its_text_and_a_prepared_one_works(db, proxy, gate, table):
+    p = proxy(ONE_SLOT)
+    waiter, caller = p.wire(), p.wire()
+    caller.query("CREATE VIEW v AS SELECT pg_cancel_backend(1)")
+    assert "set_config" not in db.value("SELECT pg_get_viewdef('v')")
+    caller.query("PREPARE stop(int) AS SELECT pg_cancel_backend($1)")
+    p.reload('[[queue]]\nname = "free"\nstatement_kind = "execute"\n' + ONE_SLOT)
+    gate.hold(p.connect())
+    waiter.send(wire.query(INSERT))
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")
+    assert caller.query(f"EXECUTE stop({waiter.pid})").rows == [("t",)]
+    assert waiter.read_until().sqlstate == "57014"
 
 
 def test_a_held_cursor_whose_commit_or_fetch_is_cancelled_while_it_waits(db, proxy):
@@ -109,71 +145,6 @@ def test_a_cancel_during_the_proxys_own_settings_shows_as_a_cancel(db, proxy, tc
     relay.resume()
     assert client.read_until().sqlstate == "57014"
     assert client.query("SELECT current_setting('work_mem')").rows == [("7MB",)]
-
-
-def test_a_dead_clients_statement_stops_before_its_slot_is_reused(db, proxy, table):
-    p = proxy(ONE_SLOT)
-    doomed = p.wire()
-    doomed.send(wire.query("INSERT INTO t SELECT 1 FROM pg_sleep(600)"))
-    wait_until(lambda: db.active("pg_sleep(600)"))
-    look = "SELECT count(*), pg_sleep(0) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
-    following = background(p.connect().execute, look)
-    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")
-    doomed.close()
-    assert following.result().fetchone()[0] == 0
-    assert table() == 0
-    assert p.metric("pgwlm_queries_total", outcome="disconnected") == 1
-
-
-def test_in_observe_mode_a_dead_clients_statement_runs_on(db, proxy, gate, table):
-    p = proxy(ONE_SLOT, "--observe")
-    client = p.wire()
-    client.send(wire.query(f"INSERT INTO t SELECT 1 FROM {gate.call}"))
-    gate.wait()
-    client.close()
-    p.wait_for_metric("pgwlm_queries_total", 1, outcome="disconnected")
-    gate.open()
-    wait_until(lambda: table() == 1)
-
-
-@pytest.mark.parametrize("way", ["close", "reset", "terminate", "1 MB behind", "30 MB behind"])
-def test_a_client_that_left_never_has_its_waiting_statement_run(proxy, gate, table, way):
-    p = proxy(ONE_SLOT)
-    held = gate.hold(p.connect())
-    client = p.wire()
-    client.send(wire.query(INSERT))
-    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")
-    assert client.is_silent(0.02)
-    if way == "reset":
-        client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    elif way.endswith("behind"):
-        filler = wire.query(f"{INSERT} -- {'x' * 1000}") * 1000 * int(way.split()[0])
-        client.socket.settimeout(0.5)
-        with pytest.raises(TimeoutError) if way.startswith("30") else nullcontext():
-            client.send(filler)
-    if way == "terminate":
-        client.send(wire.TERMINATE)
-        p.wait_for_metric("pgwlm_queue_waiting", 0, queue="q")
-    client.close()
-    gate.open()
-    held.result()
-    p.wait_for_metric("pgwlm_queries_total", 1, outcome="disconnected")
-    assert table() == 0
-
-
-@pytest.mark.parametrize("must_wait", [False, True])
-def test_a_terminate_sent_with_the_statement_lets_it_run(proxy, gate, table, must_wait):
-    p = proxy(ONE_SLOT)
-    if must_wait:
-        gate.hold(p.connect())
-    client = p.wire()
-    slow = wire.query("INSERT INTO t SELECT 1 FROM pg_sleep(0.3)")
-    client.send(slow, wire.query(INSERT), wire.TERMINATE)
-    client.socket.shutdown(socket.SHUT_WR)
-    if must_wait:
-        p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")
-    gate.open()
-    wait_until(lambda: table() == 2)
 
 
 def test_cancels_at_the_moment_of_admission_lose_no_slot(proxy):

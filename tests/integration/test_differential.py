@@ -1,12 +1,14 @@
 """Generated conversations must read the same through the proxy as they do direct."""
 
+import itertools
 import random
+import socket
 import threading
 import time
 
 import pytest
 
-from tests.harness import background, wire
+from tests.harness import background, wait_until, wire
 
 POLICY = """
 memory = "1GB"
@@ -56,7 +58,9 @@ STATEMENTS = [
     ("CALL commits()", 0),
     ("VACUUM t", 0),
     ("BEGIN", 0),
-    ("BEGIN", 0),
+    ("BEGIN ISOLATION LEVEL REPEATABLE READ", 0),
+    ("BEGIN ISOLATION LEVEL SERIALIZABLE", 0),
+    ("SET default_transaction_isolation = 'repeatable read'", 0),
     ("COMMIT", 0),
     ("ROLLBACK", 0),
     ("ROLLBACK", 0),
@@ -155,7 +159,11 @@ def transcript(db, endpoint, seed):
     while (END,) not in replies.rows:
         replies += client.read_until()
     client.close()
-    return replies
+    return replies, committed(db)
+
+
+def committed(db):
+    return db.rows("SELECT n FROM t ORDER BY n")
 
 
 @pytest.mark.parametrize("first_seed", [0, 1000])
@@ -181,3 +189,123 @@ def test_transcripts_match(db, proxy, first_seed, conversations=30):
         rival.result()
     assert "hop(restart)" in p.settled_log()
     assert p.metric("pgwlm_queue_wait_seconds_sum") > 0
+
+
+LEVELS = ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"]
+CHANGES = [
+    "TRUNCATE t; INSERT INTO t VALUES (7), (8)",
+    "UPDATE t SET n = n + 1",
+    "ALTER TABLE t ALTER n TYPE bigint",
+]
+RESET = "ALTER TABLE t ALTER n TYPE int; DELETE FROM t; INSERT INTO t VALUES (1)"
+WAITING = """
+wait_notice_after = "60ms"
+http_token = "open-sesame"
+[[queue]]
+name = "q"
+auto_wlm = true
+[[queue.rules]]
+rule_name = "plan"
+predicate = "scan_row_count > 1000000"
+action = "log"
+"""
+
+
+def unplanned(number):
+    """Statements that the proxy has never seen, so that it wants their plans."""
+    where = f"EXISTS (SELECT 1 AS a{number})"
+    return [
+        wire.query(f"SELECT n FROM t WHERE {where} ORDER BY n"),
+        wire.extended(f"SELECT n FROM t WHERE {where} AND n > $1 ORDER BY n", [0]) + wire.SYNC,
+        wire.query(f"UPDATE t SET n = n * 10 WHERE {where} RETURNING n"),
+    ]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_waiting_behind_a_change_is_the_same_as_being_sent_after_it(db, proxy, table, level):
+    p = proxy(WAITING)
+    direct, proxied = db.wire(), p.wire()
+
+    def operate(verb):
+        assert (
+            p.get(f"/api/queues/q/{verb}", {"Authorization": "Bearer open-sesame"}, b"{}")[0] == 200
+        )
+
+    cases = itertools.product(CHANGES, range(3), ["", "SELECT count(*) FROM pg_am"])
+    for number, (change, form, earlier) in enumerate(cases):
+        request, outcomes = unplanned(number)[form], []
+        for client in (direct, proxied):
+            db.execute(RESET)
+            client.query(f"BEGIN ISOLATION LEVEL {level}; {earlier}")
+            if client is proxied:
+                operate("pause")
+                client.send(request)
+                client.read_until("N")
+                db.execute(change)
+                operate("resume")
+            else:
+                db.execute(change)
+                client.send(request)
+            outcomes.append((client.read_until() + client.query("COMMIT"), committed(db)))
+        assert outcomes[1] == outcomes[0], (change, request, earlier)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_running_into_a_changes_lock_ends_as_it_does_directly(db, proxy, table, level):
+    p = proxy(WAITING)
+    blocked = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND pid = %s"
+    blocked += " AND now() - query_start > '150 ms'"  # longer than a question of the proxy's waits
+    changer = db.connect("postgres")
+    for change, request in zip(CHANGES, [unplanned(0)[at] for at in (0, 2, 1)], strict=True):
+        outcomes = []
+        for client in (db.wire(), p.wire()):
+            db.execute(RESET)
+            client.query(f"BEGIN ISOLATION LEVEL {level}")
+            with changer.transaction():
+                changer.execute(change, prepare=False)
+                client.send(request)
+                wait_until(lambda client=client: db.rows(blocked, [client.pid]))
+            outcomes.append((client.read_until() + client.query("COMMIT"), committed(db)))
+        assert outcomes[1] == outcomes[0], change
+
+
+BATCHES = [
+    wire.query("INSERT INTO t VALUES (1)"),
+    wire.query("BEGIN"),
+    wire.extended("INSERT INTO t SELECT 2") + wire.SYNC,
+    wire.query("END"),
+    wire.query("COPY t FROM STDIN") + wire.copy_data("3\n") + wire.COPY_DONE,
+    wire.extended("UPDATE t SET n=-n") + wire.SYNC,
+]
+
+
+@pytest.mark.parametrize("listens", [True, False], ids=["shuts its sending side", "closes"])
+def test_a_disconnect_at_any_byte_commits_what_it_would_directly(new_db, proxy, listens):
+    db = new_db(hba=["host all alice 127.0.0.1/32 trust"])
+    db.execute("CREATE TABLE t (n int)")
+    p = proxy(POLICY, db=db)
+
+    def outcome(endpoint, whole, part):
+        db.execute("DELETE FROM t")
+        client, replies = endpoint.wire(), []
+        if listens:
+            client.send(*whole, part)
+            client.socket.shutdown(socket.SHUT_WR)
+            replies = [each for each in client.read_to_end() if each.tag in "CZ"]
+        else:  # with replies still to come, what the server itself gets to run is a race
+            replies = [client.exchange(batch) for batch in whole]
+            client.send(part)
+        client.close()
+        present = "SELECT 1 FROM pg_stat_activity WHERE pid = %s"
+        wait_until(lambda: not db.rows(present, [client.pid]))
+        return committed(db), replies
+
+    for count, batch in enumerate(BATCHES):
+        for cut in range(1, len(batch) + 1):
+            if batch.startswith(wire.query("COPY t FROM STDIN")) and not listens and cut > 22:
+                continue  # its first reply races with the rest
+            sent = BATCHES[:count], batch[:cut]
+            direct, proxied = outcome(db, *sent), outcome(p, *sent)
+            assert proxied[0] == direct[0], (count, cut)
+            # The proxy's Flush may bring the reply to an Execute that had no Sync.
+            assert proxied[1][: len(direct[1])] == direct[1], (count, cut)

@@ -3,16 +3,20 @@
 import asyncio
 import socket
 import threading
+import time
 from concurrent.futures import Future
 
 import pytest
 import uvloop
 
+from pgwlm.policy.model import Policy, Queue
 from pgwlm.policy.settings import Address, Settings
 from pgwlm.relay import backend, channel, connection
 from pgwlm.relay.listener import Listener
 from pgwlm.relay.refusal import Refusal
 from pgwlm.relay.upstream import Upstream
+from pgwlm.session.shared import Shared
+from pgwlm.wlm.manager import WorkloadManager
 from tests.harness import WireClient, wait_until, wire
 from tests.integration.tls_site import running_site, start_tls
 
@@ -20,17 +24,18 @@ from tests.integration.tls_site import running_site, start_tls
 class Pipe:
     """Passes bytes on, notes what it is told, and fails on the word `fault`."""
 
-    def __init__(self, link, shared, **_):
-        self.link = link
+    def __init__(self, link, socket, shared, **_):
+        self.link, self.socket = link, socket
         self.closed = []
         shared.append(self)
 
     def begin(self):
         self.link.write_client(wire.message("Z", b"I"))
+        self.socket.attach(self.server_data, self.client_writable, self.server_closed)
 
     def client_data(self, data):
         assert b"fault" not in data
-        self.link.write_server(data)
+        self.socket.write(data)
 
     def server_data(self, data):
         if "client" not in self.closed:
@@ -45,7 +50,8 @@ class Pipe:
     def client_writable(self, writable):
         pass
 
-    server_writable = client_writable
+    def client_finished(self):
+        self.link.close()
 
     def drain(self):
         self.link.close()
@@ -67,7 +73,7 @@ class Oversight:
 class Relay:
     """A listener on a loop of its own."""
 
-    def __init__(self, site, tls, port=None, **settings):
+    def __init__(self, site, tls, port=None, shared=None, **settings):
         self.tls = tls
         self.sessions = []
         self.faults = []
@@ -78,7 +84,7 @@ class Relay:
         upstream = site.upstream(port, sslmode="require" if tls else "disable")
         listen = Address("127.0.0.1", 0)
         settings = Settings(upstream, listen, tls_cert=site.proxy_pem, **settings)
-        self.listener = Listener(settings, self.sessions, Oversight())
+        self.listener = Listener(settings, shared or self.sessions, Oversight())
         self.run(self.listener.start())
         self._clients = []
 
@@ -96,7 +102,7 @@ class Relay:
         if self.tls:
             start_tls(client)
         client.login(user, database="test", client_connection_check_interval=0)
-        return client, self.sessions[-1]
+        return client, (self.sessions or [None])[-1]
 
     def close(self):
         for client in self._clients:
@@ -142,6 +148,35 @@ def test_a_fault_in_a_session_loses_only_its_connection_and_it_hears_of_both_sid
     assert bystander.query("SELECT 1").rows == [("1",)]
 
 
+def test_a_fault_in_a_woken_waiter_costs_neither_the_slot_nor_whoever_freed_it(
+    site, monkeypatch, cleanup
+):
+    class Faulty(connection.BackendSocket):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            write = self.write
+            self.write = lambda data: 1 / 0 if b"fault" in data else write(data)
+
+    monkeypatch.setattr(connection, "BackendSocket", Faulty)
+    policy = Policy((Queue("q", query_concurrency=1),), "q")
+    manager = WorkloadManager(policy, Settings(), time.monotonic())
+    relay = Relay(site, False, shared=Shared(manager, time.monotonic))
+    cleanup.callback(relay.close)
+    holder, faulty, last = (relay.connect()[0] for _ in range(3))
+    gate = site.db.gate()
+    holder.send(wire.query(gate.sql))
+    gate.wait()
+    for count, (client, word) in enumerate([(faulty, "fault"), (last, "fine")], 1):
+        client.send(wire.query(f"SELECT '{word}' FROM pg_sleep(0)"))
+        wait_until(lambda count=count: manager.queues["q"].waiting == count)
+    gate.open()
+    assert (holder.read_until().error, faulty.read_to_end()) == (None, [])
+    assert last.read_until().rows == [("fine",)]
+    assert holder.query("SELECT 1 FROM pg_sleep(0)").rows == [("1",)]
+    assert [type(fault["exception"]) for fault in relay.faults] == [ZeroDivisionError]
+    relay.faults.clear()
+
+
 def test_close_delivers_everything_to_a_reader_and_gives_up_on_others(new_relay, monkeypatch):
     relay = new_relay()
     rows = [wire.message("d", bytes(1 << 20))] * 16
@@ -164,9 +199,9 @@ def test_close_delivers_everything_to_a_reader_and_gives_up_on_others(new_relay,
 def test_after_shut_server_the_last_answer_still_arrives(new_relay):
     relay = new_relay()
     client, session = relay.connect()
-    link = session.link
+    server = session.socket
     client.query("SET client_connection_check_interval = 0")  # or it may end the statement
-    relay.call(lambda: (link.write_server(wire.query("SELECT 1")), link.shut_server()))
+    relay.call(lambda: (server.write(wire.query("SELECT 1")), server.shut()))
     assert client.read_until().rows == [("1",)]
     wait_until(lambda: session.closed == ["server"])
 
@@ -174,20 +209,22 @@ def test_after_shut_server_the_last_answer_still_arrives(new_relay):
 def test_what_the_server_said_before_closing_waits_while_reading_is_paused(site, new_relay):
     relay = new_relay()
     client, session = relay.connect()
-    relay.call(session.link.read_server, False)
+    relay.call(session.socket.set_reading, False)
     assert site.db.value("SELECT pg_terminate_backend(%s, 20000)", [client.pid])
     assert client.is_silent()
-    relay.call(session.link.read_server, True)
+    relay.call(session.socket.set_reading, True)
     assert client.read().fields["C"] == "57P01"
 
 
-def test_a_hang_up_is_seen_while_reading_is_paused(new_relay):
+def test_a_hang_up_is_seen_after_a_write_while_reading_is_paused(new_relay):
     relay = new_relay()
     client, session = relay.connect()
     relay.call(session.link.read_client, False)
     client.send(wire.query("SELECT 1"))
     assert not relay.call(session.link.client_has_left)
     client.close()
+    assert not relay.call(session.link.client_has_left)  # it might have shut one side only
+    relay.call(session.link.write_client, wire.message("S", b"a\0b\0"))
     wait_until(lambda: relay.call(session.link.client_has_left))
 
 
@@ -207,11 +244,11 @@ def test_a_backend_that_has_committed_is_spared_only_on_request(site, new_relay)
     client.send(wire.query(gate.sql))
     gate.wait()
     settled, tried = threading.Event(), Future()
-    relay.call(session.link.send_cancel, True, settled.set)
-    relay.call(session.link.terminate_backend, True, tried.set_result)
+    relay.call(session.socket.cancel, True, settled.set)
+    relay.call(session.socket.terminate, tried.set_result)
     assert settled.wait(20) and tried.result(20)
     assert client.is_silent()
-    relay.call(session.link.send_cancel, False, settled.set)
+    relay.call(session.socket.cancel, False, settled.set)
     assert client.read_until().sqlstate == "57014"
 
 
@@ -225,7 +262,7 @@ def test_a_cancel_settles_or_costs_the_backend_within_a_bound(
     monkeypatch.setattr(backend, "CANCEL_SETTLE_TIMEOUT", 0.1)
     network.stall()
     settled = threading.Event()
-    relay.call(session.link.send_cancel, False, settled.set)
+    relay.call(session.socket.cancel, False, settled.set)
     if relay.tls:  # the handshake never ended, so nothing was sent
         assert settled.wait(20)
         assert session.closed == []

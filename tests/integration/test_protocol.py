@@ -165,13 +165,14 @@ def test_clients_that_leave_take_their_buffers_with_them(db, proxy):
     process = psutil.Process(p.pid)
     sizes = []
     with full(db, p):
-        for left in range(1, 17):
+        for left in range(1, 29):
             client = p.wire()
-            client.send(query(f"{INSERT} -- {'x' * 900_000}") * 2)
-            wait_until(lambda left=left: waits(p) == left)
+            client.send(query(f"BEGIN; {INSERT} -- {'x' * 900_000}"))
+            p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")
             client.close()
+            wait_until(lambda left=left: waits(p) == left and not p.waiting("q"))
             sizes.append(process.memory_info().rss)
-    assert sizes[-1] - sizes[3] < 12 << 20  # they sent 21 MB
+    assert sizes[-1] - sizes[3] < 12 << 20  # they sent 22 MB
 
 
 def test_a_pipeline_without_end_costs_no_more_memory_as_it_goes(proxy):

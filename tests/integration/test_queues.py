@@ -219,7 +219,6 @@ def test_queue_settings_come_and_go_without_losing_the_clients_own(proxy):
     client.execute("SET jit = on")
     assert settings() == ("4MB", "on")
     assert settings(etl) == ("40MB", "off")
-    p.wait_for_log("refused queue setting temp_file_limit")
     client.execute("SET work_mem = '1GB'")
     assert settings(etl) == ("40MB", "off")
     assert settings() == ("4MB", "on")

@@ -119,47 +119,54 @@ class ModelLink:
         self.backend = ModelBackend()
         self.to_client = bytearray()
         self.from_server = b""
-        self.closed = self.shut = False
+        self.closed = self.is_shut = self.has_left = False
         self.write_client = self.to_client.extend
         self._world = world
         self._cancels = deque()
+        self.pid = pid
         self.session = Session(
-            self,
-            world.shared,
-            pid=pid,
-            user="u",
-            database="d",
-            address="",
-            parameters={},
-            replication=False,
+            self, self, world.shared, user="u", database="d", address="", parameters={}
         )
         self.session.begin()
 
-    def write_server(self, data):
-        assert not (self.closed or self.shut)
+    def write(self, data):
+        assert not (self.closed or self.is_shut)
         self.backend.received += data
+
+    def attach(self, receive, writable, closed):
+        self.server_data, self.server_closed = receive, closed
 
     def read_client(self, reading):
         pass
 
-    read_server = read_client
+    set_reading = read_client
 
     def client_has_left(self):
         return False
 
-    client_has_input = client_has_left
+    client_has_input = can_open_replicas = client_has_left
 
-    def send_cancel(self, spare_commit, settled):
+    def cancel(self, spare_commit, settled):
         self._cancels.append(settled)
 
-    def terminate_backend(self, spare_commit, tried):
+    def terminate(self, tried):
         self.call_later(0, lambda: tried(False))
 
-    def shut_server(self):
-        self.shut = True
+    def ask_catalog(self, sql, answered):
+        self.call_later(0, lambda: answered(None))
+
+    def shut(self):
+        self.is_shut = True
+
+    def drop(self):
+        self.call_later(0, self.server_closed)
 
     def close(self):
         self.closed = True
+
+    def leave(self):
+        self.has_left = True
+        self.session.client_closed()
 
     def call_later(self, delay, callback):
         self._world.timers.append((self._world.now + delay, callback))
@@ -168,7 +175,7 @@ class ModelLink:
         self.from_server += self.backend.work()
         piece, self.from_server = self.from_server[:size], self.from_server[size:]
         if piece and not self.closed:
-            self.session.server_data(piece)
+            self.server_data(piece)
         for tag, _ in split_messages(self.to_client):
             assert tag in "123nDCEZGNS"
 
@@ -202,6 +209,7 @@ class World:
             link.land_cancel()
             while link.backend.requests or link.from_server or _has_message(link.backend.received):
                 link.step_server(1 << 20)
+            self.pass_time(0)
 
 
 def _has_message(buffer):
@@ -218,12 +226,12 @@ def converse(script):
         match step // 3 % 16:
             case _ if link.closed:
                 pass
-            case 0 | 1 | 2 | 3 | 4 if not session.client_gone:
+            case 0 | 1 | 2 | 3 | 4 if not link.has_left:
                 data = MESSAGES[value % len(MESSAGES)]
                 for piece in (data[: value % 7], data[value % 7 :]):
                     if piece:
                         session.client_data(piece)
-            case 5 if value > 200 and not session.client_gone:
+            case 5 if value > 200 and not link.has_left:
                 raw_bytes_sent = True
                 session.client_data(bytes(next(steps, 0) for _ in range(value - 200)))
             case 6 | 7 | 8:
@@ -237,31 +245,33 @@ def converse(script):
             case 13 | 14:
                 world.pass_time(value / 100)
             case 15 if value > 240:
-                session.client_closed()
+                link.leave()
     if not raw_bytes_sent:
         _check_everyone_gets_an_answer(world)
     for link in world.links:
-        link.session.client_closed()
+        link.leave()
     for _ in range(40):
         world.settle()
         world.pass_time(1)
         if all(link.closed for link in world.links):
             break
     for link in world.links:
-        link.session.server_closed()
+        link.server_closed()
     queues = [*world.manager.queues.values(), world.manager.lane]
     assert not any(queue.in_use or queue.waiting or queue.line.size for queue in queues)
     assert not (world.manager.live or world.manager.clients)
 
 
 def _check_everyone_gets_an_answer(world):
-    present = [link for link in world.links if not (link.closed or link.session.client_gone)]
+    present = [link for link in world.links if not (link.closed or link.has_left)]
     for _ in range(2000):
-        busy = [link for link in present if link.session.batch and not link.closed]
+        busy = [
+            link for link in present if link.session._gate.reader.batch.started and not link.closed
+        ]
         if not busy:
             return
         for link in busy:
-            if link.session.requests.inbox.size() == 0:
+            if link.session._gate.reader.inbox.size() == 0:
                 link.session.client_data(wire.COPY_DONE + wire.SYNC)
         world.settle()
         world.pass_time(0.2)

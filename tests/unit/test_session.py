@@ -26,9 +26,9 @@ def test_a_notice_never_lands_inside_a_row():
     for cut in range(1, len(stream)):
         link = World().links[0]
         link.session.client_data(wire.query("SHOW all"))
-        link.session.server_data(stream[:cut])
+        link.server_data(stream[:cut])
         link.session.notify("hello")
-        link.session.server_data(stream[cut:])
+        link.server_data(stream[cut:])
         tags = "".join(tag for tag, _ in split_messages(link.to_client))
         assert (tags.replace("N", ""), tags.count("N")) == ("DDDCZ", 1)
 
@@ -39,7 +39,7 @@ def test_a_message_too_long_to_analyse_streams_through_unchanged():
     request = wire.query("SELECT '" + "x" * (3 << 20) + "'")
     for at in range(0, len(request), 1 << 16):
         link.session.client_data(request[at : at + (1 << 16)])
-        assert link.session.requests.inbox.size() == 0
+        assert link.session._gate.reader.inbox.size() == 0
     assert link.backend.received == request
     assert link.session.client.query.statement.kind == "unknown"
 
@@ -50,13 +50,17 @@ def test_a_hang_up_that_the_loop_has_yet_to_report_stops_a_waiting_statement(rea
     holder, waiter, _ = world.links
     for link in (holder, waiter):
         link.session.client_data(wire.query("INSERT INTO t VALUES (1)"))
-    world.pass_time(0.5)
+    world.pass_time(0.9)
+    world.pass_time(0.09)
+    world.now += 0.1
     waiter.client_has_input = lambda: True
     holder.step_server(1 << 20)
     for _ in range(reads_ahead_of_it):
         waiter.session.client_data(wire.query("INSERT INTO t VALUES (2)"))
         world.pass_time(0.001)
-    waiter.session.client_closed()
+    waiter.leave()
+    world.pass_time(0.001)
+    world.settle()
     assert waiter.closed
     assert b"INSERT" not in waiter.backend.received
     assert not world.manager.live
@@ -66,6 +70,7 @@ def test_a_commit_sent_with_a_terminate_runs_although_its_cursor_once_waited():
     def answer(link):
         for _ in range(100):
             link.step_server(1 << 20)
+            world.pass_time(0)
 
     world = World()
     holder, client, _ = world.links
@@ -76,7 +81,7 @@ def test_a_commit_sent_with_a_terminate_runs_although_its_cursor_once_waited():
     world.pass_time(0.5)
     answer(holder)
     answer(client)
-    assert client.session.cursors.parked
+    assert client.session._state.cursors.parked
     client.client_has_input = lambda: True
     client.session.client_data(wire.query("COMMIT"))
     client.session.client_data(wire.TERMINATE)

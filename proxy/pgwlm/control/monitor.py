@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Final
 
 from pgwlm.control.channel import Channel
-from pgwlm.control.connect import FAILURES
+from pgwlm.control.connect import FAILURES, connect
 from pgwlm.control.cpu_priority import CpuPriority
 from pgwlm.control.facts import Facts, find_access, read_facts
 from pgwlm.control.host import Host
@@ -21,6 +21,7 @@ from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.control.survey import missing_privileges
 from pgwlm.policy.model import METRICS, Policy
 from pgwlm.policy.settings import Settings
+from pgwlm.policy.url import format_url, parse_url
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import RUNNING, Client, Query
 from pgwlm.wlm.rules import metric_value
@@ -58,6 +59,7 @@ class Monitor:
         self._unmeasured: set[Query] = set()
         self._warned: list[str] = []
         self._contacted = asyncio.Event()
+        self._visiting = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
 
     @property
@@ -115,6 +117,20 @@ class Monitor:
     async def awaits_standby(self, pid: int) -> bool:
         possible = self._facts is not None and self._facts.synchronous_standbys
         return possible and await self._ask_about(pid, _AWAITS_STANDBY)
+
+    async def ask_in(self, database: str, sql: str) -> str | None:
+        url = format_url(parse_url(self._settings.upstream) | {"dbname": database})
+        async with self._visiting:  # one connection, however many clients leave at once
+            try:
+                connection = await connect(url, "pgwlm catalog")
+                try:
+                    async with connection.transaction(readonly=True):
+                        return str(await connection.fetchval(sql))
+                finally:
+                    await connection.close(timeout=1)
+            except FAILURES as failure:
+                log.debug("cannot read the catalog of database %r: %r", database, failure)
+                return None
 
     async def _ask_about(self, pid: int, sql: str) -> bool:
         channel, client = self._channel, self._manager.clients.get(pid)

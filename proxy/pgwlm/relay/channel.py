@@ -17,7 +17,6 @@ LINGER = 30.0  # how long a closing socket waits for a peer that takes nothing
 
 # A peer that vanishes is noticed within two minutes. Only Linux has all three.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
-_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 def _ignore(_: object) -> None:
@@ -35,6 +34,7 @@ class Channel(asyncio.Protocol):
         self.writable = True
         self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.on_end: Callable[[Exception | None], None] = _ignore
+        self.on_eof: Callable[[], None] | None = None  # if set, writing goes on after end-of-file
         self.on_writable: Callable[[bool], None] = _ignore
         self._on_open = on_open
         self._receive: Callable[[bytes], None] = self._collect
@@ -67,9 +67,13 @@ class Channel(asyncio.Protocol):
         if tls.peer_closed:
             self.eof_received()
 
-    def eof_received(self) -> None:
-        self._end(None)
-        self.close()
+    def eof_received(self) -> bool:
+        if self.on_eof is None:
+            self._end(None)
+            self.close()
+        else:
+            self.on_eof()
+        return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._linger:
@@ -79,6 +83,7 @@ class Channel(asyncio.Protocol):
             self.gone.set_result(None)
         # These point back at the owner: let it go without waiting for the cycle collector.
         self.on_end = self.on_writable = self._on_open = self._receive = _ignore
+        self.on_eof = None
         vars(self).pop("data_received", None)
 
     def pause_writing(self) -> None:
@@ -187,7 +192,7 @@ class Channel(asyncio.Protocol):
             self.transport.pause_reading()
 
     def peer_has_left(self) -> bool:
-        return self.ended or self.transport.is_closing() or self._polls(_HUNG_UP)
+        return self.ended or self.transport.is_closing() or self._polls(select.POLLHUP)
 
     def kernel_has_input(self) -> bool:
         return not self.transport.is_closing() and self._polls(select.POLLIN)

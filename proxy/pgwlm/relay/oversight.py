@@ -20,3 +20,6 @@ class Oversight(Protocol):
 
         False at once where the server has no such standbys or can't be asked.
         """
+
+    async def ask_in(self, database: str, sql: str) -> str | None:
+        """One value from that database, or None if the control role can't get it."""

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from functools import lru_cache
 
 from pgwlm.policy.errors import ConfigError
@@ -28,34 +27,11 @@ def replica_at(url: str) -> Upstream:
         raise ConfigError(str(error).replace("upstream", "replica")) from None
 
 
-class ReplicaConnection:
-    """A session's `ReplicaSocket`."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.pid = backend.pid
-
-    def write(self, data: bytes) -> None:
-        if not self.backend.channel.transport.is_closing():
-            self.backend.channel.write(data)
-
-    def close(self) -> None:
-        self.backend.channel.abort()
-
-    def begin(self, receive: Callable[[bytes], None], closed: Callable[[], None]) -> None:
-        channel = self.backend.channel
-        channel.on_end = lambda _error: closed()
-        if channel.hand_over(receive) or channel.ended:  # an idle backend speaks only to leave
-            closed()
-
-
-async def open_replica(
-    url: str, startup: Startup, credentials: Credentials
-) -> ReplicaConnection | None:
+async def open_replica(url: str, startup: Startup, credentials: Credentials) -> Backend | None:
     upstream = replica_at(url)
     try:
         async with asyncio.timeout(LOGIN_TIMEOUT):
-            return ReplicaConnection(await log_in(upstream, startup, credentials.authenticate))
+            return await log_in(upstream, startup, credentials.authenticate)
     except (Refusal, TimeoutError) as error:
         if time.monotonic() >= _logged_at.get(url, -_LOG_INTERVAL) + _LOG_INTERVAL:
             _logged_at[url] = time.monotonic()

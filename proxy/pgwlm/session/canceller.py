@@ -1,14 +1,16 @@
 """Stopping a backend's statement, and only that statement.
 
-A cancel names a backend, so while one is on its way nothing more may be sent upstream: that is
-the fence. Cancels get lost or trapped, so the proxy's own are repeated; after a grace period the
-backend is terminated; and if even that fails, its socket is closed.
+A cancel names a backend, so while one is on its way nothing more may be sent there: that is the
+fence. Cancels get lost or trapped, so the proxy's own are repeated. Only an abort that the operator
+asked for goes on to terminate the backend and, if even that fails, to close its socket.
 """
 
 from collections.abc import Callable
 from typing import Final
 
-from pgwlm.session.link import Link
+from pgwlm.session.link import ServerSocket
+from pgwlm.session.waiting import Waker
+from pgwlm.wlm.query import NEVER
 
 _FIRST_REPEAT: Final = 0.02
 _LAST_REPEAT: Final = 0.5
@@ -16,24 +18,16 @@ _TERMINATE_WAIT: Final = 1.0
 
 
 class Canceller:
-    def __init__(
-        self,
-        link: Link,
-        clock: Callable[[], float],
-        unfenced: Callable[[], None],
-        give_up: Callable[[], None],
-    ) -> None:
+    def __init__(self, socket: ServerSocket, waker: Waker) -> None:
         self.in_flight = 0  # the fence is up while this isn't 0
-        self.insisting = False
-        self._link = link
-        self._clock = clock
-        self._unfenced = unfenced
-        self._give_up = give_up
+        self.terminating = False
+        self._socket = socket
+        self._waker = waker
+        self._insisting = False
         self._round = 0  # timers of an earlier round do nothing
-        self._deadline = 0.0
-        self._pause = 0.0
+        self._terminate_at = NEVER
 
-    def pass_on(self, done: Callable[[], None]) -> None:
+    def once(self, done: Callable[[], None]) -> None:
         """A client's own cancel goes once, as it would without the proxy."""
 
         def settled() -> None:
@@ -41,50 +35,49 @@ class Canceller:
             self._settle()
 
         self.in_flight += 1
-        self._link.send_cancel(False, settled)
+        self._socket.cancel(False, settled)
 
-    def insist(self, grace: float) -> None:
+    def insist(self, terminate_after: float = NEVER) -> None:
         """Go on until `desist`."""
-        if not self.insisting:
-            self.insisting = True
-            self._round += 1
-            self._deadline = self._clock() + grace
-            self._pause = _FIRST_REPEAT
-            self._try(self._round)
+        self._terminate_at = min(self._terminate_at, self._waker.clock() + terminate_after)
+        if not self._insisting:
+            self._insisting = True
+            self._try(self._round, _FIRST_REPEAT)
 
     def desist(self) -> None:
-        self.insisting = False
+        if self._insisting:
+            self._insisting = False
+            self._round += 1
+            self._terminate_at = NEVER
 
-    def _is_current(self, round_: int) -> bool:
-        return self.insisting and round_ == self._round
-
-    def _try(self, round_: int) -> None:
-        if not self._is_current(round_):
+    def _try(self, round_: int, pause: float) -> None:
+        if round_ != self._round:
             return
         self.in_flight += 1
-        if self._clock() < self._deadline:
-            self._link.send_cancel(True, lambda: self._after_cancel(round_))
+        self.terminating = self._waker.clock() >= self._terminate_at
+        if self.terminating:
+            self._socket.terminate(lambda spared: self._after_terminate(round_, spared))
         else:
-            self._link.terminate_backend(True, lambda spared: self._after_kill(round_, spared))
+            self._socket.cancel(True, lambda: self._repeat(round_, pause))
 
-    def _after_cancel(self, round_: int) -> None:
-        if self._is_current(round_):
-            self._link.call_later(self._pause, lambda: self._try(round_))
-            self._pause = min(2 * self._pause, _LAST_REPEAT)
+    def _repeat(self, round_: int, pause: float) -> None:
+        self._waker.link.call_later(pause, lambda: self._try(round_, min(2 * pause, _LAST_REPEAT)))
         self._settle()
 
-    def _after_kill(self, round_: int, spared: bool) -> None:
+    def _after_terminate(self, round_: int, spared: bool) -> None:
         if spared:
-            self._after_cancel(round_)
+            self.terminating = False
+            self._repeat(round_, _LAST_REPEAT)
         else:
-            self._link.call_later(_TERMINATE_WAIT, lambda: self._last_resort(round_))
+            self._waker.link.call_later(_TERMINATE_WAIT, lambda: self._last_resort(round_))
 
     def _last_resort(self, round_: int) -> None:
-        if self._is_current(round_):
-            self._give_up()
-        self._settle()
+        if round_ == self._round:
+            self._socket.drop()
+        else:
+            self.terminating = False
+            self._settle()
 
     def _settle(self) -> None:
         self.in_flight -= 1
-        if self.in_flight == 0:
-            self._unfenced()
+        self._waker.proceed()

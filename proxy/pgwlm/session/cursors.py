@@ -9,28 +9,32 @@ class Cursors:
     def __init__(self, manager: WorkloadManager) -> None:
         self.parked: dict[bytes, Query] = {}
         self._manager = manager
+        # Those of the open transaction, so that its end need not look at every held cursor.
+        self._transient: set[bytes] = set()
         self._unfilled: set[bytes] = set()  # WITH HOLD: the COMMIT will run them to their end
 
     def park(self, name: bytes, query: Query, in_transaction: bool, now: float) -> None:
         if self.parked.get(name) is not query:
             self.close(name, now)
             self.parked[name] = query
-            if query.statement.with_hold and in_transaction:
+            if not query.statement.with_hold:
+                self._transient.add(name)
+            elif in_transaction:
                 self._unfilled.add(name)
         self._manager.park(query, now)
 
     def to_fill(self) -> bytes | None:
         return min(self._unfilled) if self._unfilled else None
 
-    def close(self, name: bytes, now: float, outcome: int = COMPLETED) -> None:
+    def close(self, name: bytes, now: float) -> None:
         for each in list(self.parked) if name == ALL_NAMES else [name]:
             query = self.parked.pop(each, None)
+            self._transient.discard(each)
             self._unfilled.discard(each)
             if query is not None:
-                self._manager.finish(query, outcome, now)
+                self._manager.finish(query, COMPLETED, now)
 
     def transaction_ended(self, committed: bool, now: float) -> None:
-        for name, query in list(self.parked.items()):
-            if not query.statement.with_hold or (name in self._unfilled and not committed):
-                self.close(name, now)
+        for name in [*self._transient, *(() if committed else self._unfilled)]:
+            self.close(name, now)
         self._unfilled.clear()

@@ -1,116 +1,77 @@
-"""How a session ends: its client leaves, its server goes, or the proxy drains."""
+"""What becomes of a client's statements once it has left: they stop only where nothing is lost."""
 
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-from pgwlm.sql.statement import ALL_NAMES
-from pgwlm.wire.messages import ADMIN_SHUTDOWN, IDLE, QUERY_CANCELED, TERMINATE_MESSAGE
-from pgwlm.wire.outbox import discard
-from pgwlm.wlm.query import CANCELLED, DISCONNECTED, WAITING, Verdict
+from pgwlm.session.attempt import QUEUED, Attempt
+from pgwlm.session.frontend import PATIENCE, RESET_SECONDS
+from pgwlm.session.gate import GAVE_UP, NOT_WANTED, Gate
+from pgwlm.session.steps import purity
+from pgwlm.session.steps.asking import Context
+from pgwlm.session.waiting import EVENT, Step
+from pgwlm.wire.messages import HEADER, IDLE, QUERY_CANCELED
+from pgwlm.wlm.query import DISCONNECTED, Verdict
 
-if TYPE_CHECKING:
-    from pgwlm.session.session import Session
+MAX_WAIT: Final = 60.0  # for a statement whose client did not stay for the answer
+MAX_UNREAD: Final = 1 << 20  # the server itself fails a statement whose rows it can't deliver
 
-_SENT_TOGETHER: Final = 0.05  # seconds between a statement and a Terminate that lets it run
-_SHUTDOWN: Final = Verdict(
-    DISCONNECTED,
-    ADMIN_SHUTDOWN,
-    "terminating connection because pgwlm is shutting down or changing servers",
-)
-_SHUTDOWN_CANCEL: Final = Verdict(
-    CANCELLED, QUERY_CANCELED, "canceling statement because pgwlm is shutting down"
-)
+_NO_SLOT: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "it got no slot within a minute")
 
 
-class Departure:
-    def __init__(self, session: "Session") -> None:
-        self.said_goodbye = False  # its Terminate came with its last statements, so they run
-        self.abandoned = False
-        self.draining = False
-        self._overdue = False  # the drain's deadline has passed
-        self._session = session
+def watch(context: Context, gate: Gate) -> Step[None]:
+    """While the client's input has ended, or is not being read and so may have."""
+    frontend = context.frontend
+    while frontend.at_eof or not frontend.reading:
+        attempt = gate.attempt
+        if attempt is not None and frontend.at_eof:
+            yield from _see_out(context, gate, attempt)
+        elif attempt is not None and attempt.state == QUEUED:
+            if context.clock() > attempt.began_at + PATIENCE:
+                frontend.look()
+            yield RESET_SECONDS
+        else:
+            yield EVENT
 
-    def terminate_came(self, alone: bool, silent_for: float) -> None:
-        together = not alone or silent_for < _SENT_TOGETHER
-        query = self._session.client.query
-        just_waited = query is not None and query.preparing and query.last_wait > 0
-        self.said_goodbye = together and not (self._is_waiting() or just_waited)
-        if not self.said_goodbye:
-            self.abandon()
 
-    def abandon(self) -> None:
-        """The client has left: nothing more of its is to run, and what runs is to stop."""
-        if self.abandoned:
-            return
-        self.abandoned = True
-        session = self._session
-        if session.replication or session.manager.settings.observe or not self._backend_is_busy():
-            self.end()
-            return
-        batch = session.batch
-        if batch is not None and batch.query is not None and not batch.running:
-            session.refuse(batch, _SHUTDOWN)
-        session.write_server = discard
-        session.link.shut_server()
-        session.canceller.insist(session.manager.settings.cancel_grace)
+def _see_out(context: Context, gate: Gate, attempt: Attempt) -> Step[None]:
+    frontend, query = context.frontend, attempt.query
+    may_cancel = not context.manager.settings.observe
+    # Most statements end before it matters whether anyone still listens.
+    until = context.clock() + RESET_SECONDS
+    while gate.attempt is attempt and attempt.is_forwarded() and context.clock() < until:
+        yield RESET_SECONDS
+    while gate.attempt is attempt and not frontend.gone:
+        may_stop = _is_undone_anyway(context, gate) or purity.only_reads(attempt.request)
+        if not attempt.is_forwarded() or (may_cancel and may_stop):
+            frontend.look()
+        yield RESET_SECONDS
+    if gate.attempt is not attempt:
+        return
+    if may_cancel and _is_undone_anyway(context, gate):
+        gate.abandon(NOT_WANTED)
+    elif not attempt.is_forwarded() and frontend.gave_up_on(attempt.began_at):
+        gate.abandon(GAVE_UP)
+    elif may_cancel and context.backend.status == IDLE:
+        effect_free = yield from purity.is_effect_free(context, attempt.request, query)
+        if effect_free and gate.attempt is attempt and _fails_nothing_else(gate, attempt):
+            gate.stop(NOT_WANTED)
+    if gate.attempt is attempt:
+        context.manager.hurry(query, context.clock())
+    until, size = context.clock() + MAX_WAIT, query.bytes
+    while gate.attempt is attempt:
+        if attempt.state == QUEUED and context.clock() >= until:
+            gate.abandon(_NO_SLOT)
+        elif query.bytes > size + MAX_UNREAD and attempt.verdict is None:
+            gate.abandon(NOT_WANTED)
+        yield 1.0
 
-    def server_is_idle(self) -> None:
-        if self.abandoned:
-            self.end()
 
-    def deadline_passed(self) -> None:
-        self.draining = self._overdue = True
-        session = self._session
-        batch = session.batch
-        if batch is not None and batch.server_is_busy():
-            batch.verdict = batch.verdict or _SHUTDOWN_CANCEL
-            session.canceller.insist(min(1.0, session.manager.settings.cancel_grace))
+def _is_undone_anyway(context: Context, gate: Gate) -> bool:
+    """In an open transaction, with nothing sent after it that could be a COMMIT."""
+    return gate.reader.inbox.size() <= HEADER and context.will_roll_back(gate.reader.batch)
 
-    def dismiss_if_free(self) -> bool:
-        """While draining: end the session unless it has work or a transaction to finish."""
-        session = self._session
-        batch = session.batch
-        unstarted = batch is None or (self._is_waiting() and not batch.executed)
-        free = self._overdue or (unstarted and session.status == IDLE)
-        if not free or self._backend_is_busy():
-            return False
-        self.dismiss(_SHUTDOWN)
-        return True
 
-    def dismiss(self, verdict: Verdict) -> None:
-        self._session.tell(verdict, "FATAL")
-        self.end()
-
-    def end(self) -> None:
-        """The backend is idle or gone. Everything that the session holds is given up here."""
-        session = self._session
-        if session.ended:
-            return
-        session.ended = True
-        session.canceller.desist()
-        session.client.mid_work = False
-        batch, now = session.batch, session.shared.clock()
-        if batch is not None and batch.detour is not None:
-            batch.detour.close(False)
-        for leg in session.replica_legs.values():
-            leg.close()
-        if batch is not None and batch.query is not None:
-            outcome = DISCONNECTED if batch.verdict is None else batch.verdict.outcome
-            session.manager.finish(batch.query, outcome, now)
-        session.cursors.close(ALL_NAMES, now)
-        session.manager.disconnect(session.client, now)
-        if not session.replication and session.requests.inbox.rest == 0:
-            session.write_server(TERMINATE_MESSAGE)
-        session.outbox.close()
-        session.write_server = discard
-        # The journal and the cycle collector keep an ended session for a while: keep it small.
-        session.batch = None
-        session.requests.forget()
-        session.link.close()
-
-    def _is_waiting(self) -> bool:
-        query = self._session.client.query
-        return query is not None and query.state == WAITING
-
-    def _backend_is_busy(self) -> bool:
-        batch = self._session.batch
-        return self._session.injector.busy or (batch is not None and batch.server_is_busy())
+def _fails_nothing_else(gate: Gate, attempt: Attempt) -> bool:
+    """Whether no other statement is in its transaction, or could come to be."""
+    batch = attempt.request.batch
+    is_last = gate.reader.inbox.size() <= HEADER
+    return purity.only_reads(attempt.request) and (is_last or (batch.closed and not batch.effects))

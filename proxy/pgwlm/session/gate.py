@@ -1,266 +1,544 @@
-"""From the client to the server: the one place where a client's messages are forwarded.
+"""One batch at a time: from the client to a backend, and its replies back.
 
 Invariants:
-- One batch is upstream at a time, and nothing is forwarded while a cancel is on its way.
 - Work is forwarded only while its query holds a slot.
 - A refusal is one error, silence until Sync and one ReadyForQuery; it fails the transaction.
 """
 
-from typing import TYPE_CHECKING, Final
+import logging
+from collections.abc import Callable
+from typing import Final
 
-from pgwlm.session import detour, injector, preflight, variables
-from pgwlm.session.batch import Batch, Prepared, Replay
-from pgwlm.sql.statement import IMPURE, PLAIN, WLM_SETTINGS, Statement
+from pgwlm.session.attempt import CUT, NEW, PREPARING, QUEUED, STOPPING, Attempt
+from pgwlm.session.backend import AWAITING_READY, CLOSED, COPY_IN, OPEN, Backend, Listener
+from pgwlm.session.cache.eligibility import Eligibility
+from pgwlm.session.frontend import PATIENCE
+from pgwlm.session.queries import query_for
+from pgwlm.session.reader import RequestReader
+from pgwlm.session.request import Request
+from pgwlm.session.steps import cancel_calls, detour, labels, plan
+from pgwlm.session.steps.asking import BEGIN, COMMIT, END, FAIL, ROLLBACK, Context, ask
+from pgwlm.session.steps.detour import Detour
+from pgwlm.session.steps.preflight import Preflight
+from pgwlm.session.steps.replicas import Replicas
+from pgwlm.session.waiting import EVENT, Step
 from pgwlm.wire import messages
 from pgwlm.wire.messages import (
+    COPY_IN_RESPONSE,
+    ERROR,
     FAILED_TRANSACTION,
-    FLUSH_MESSAGE,
     IDLE,
     IN_TRANSACTION,
+    PARAMETER_STATUS,
+    PARSE_COMPLETE,
+    QUERY_CANCELED,
+    ROW_DESCRIPTION,
     SYNC_MESSAGE,
 )
-from pgwlm.wlm.query import PARKED, RUNNING, SETTLING_SECONDS, SHORT_LANE_CLASS, Query
+from pgwlm.wlm.query import (
+    CANCELLED,
+    DISCONNECTED,
+    FAILED,
+    NEVER,
+    OUTCOMES,
+    SETTLING_SECONDS,
+    Query,
+    Verdict,
+)
 
-if TYPE_CHECKING:
-    from pgwlm.session.session import Session
+log: Final = logging.getLogger(__name__)
 
-_BEGIN: Final = injector.statement(b"BEGIN")
-_ROLLBACK: Final = injector.statement(b"ROLLBACK")
+USER_CANCEL: Final = Verdict(CANCELLED, QUERY_CANCELED, "canceling statement due to user request")
+NOT_WANTED: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "nothing of it could last")
+GAVE_UP: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "its client gave up waiting")
+_REPLICA_LOST: Final = Verdict(
+    FAILED, "40001", "the replica that was running the statement was lost", "", "Run it again."
+)
 
 
-def advance(session: "Session", now: float) -> bool:
-    """Take one step. Returns whether another may be possible."""
-    requests = session.requests
-    inbox = requests.inbox
-    batch = session.batch
-    if not session.server_accepts:
-        return False
-    if inbox.rest and (batch is None or not batch.held):
-        piece = inbox.take_rest()
-        if piece and not requests.rest_is_dropped:
-            _send(session, batch, piece)
-        return bool(piece)
-    if session.is_occupied():
-        return False
-    if batch is None:
-        if inbox.size() == 0:
+class Refusal:
+    """Nothing more of the batch runs."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        self.told = False  # the client has had the error, and gets no more of the server's replies
+        self.answered = False  # it has had its ReadyForQuery too, ahead of the server's
+
+
+class Gate(Listener):
+    def __init__(self, context: Context) -> None:
+        self.reader = RequestReader(context.state)
+        self.attempt: Attempt | None = None
+        self.backend = context.backend  # the one that has the batch: a replica's, for a while
+        self.starved = False  # nothing more can happen until the client sends something
+        self._context = context
+        self._preflight = Preflight(context)
+        self._eligibility = Eligibility(context, self._preflight.queue_settings)
+        self._replicas = Replicas(context, self._eligibility)
+        self._request: Request | None = None  # complete, and not yet forwarded
+        self._cleared = False  # that request has been through its preflight
+        self._step: Step[None] | None = None
+        self._refusal: Refusal | None = None
+        self._detour: Detour | None = None
+        self._sent_at = self._answered_at = context.clock()
+
+    # From the client to the server.
+
+    def run(self, step: Step[None]) -> None:
+        """Before anything else."""
+        self._step = step
+
+    def advance(self) -> bool:
+        """Do the next thing. Returns whether there may be another."""
+        backend, reader = self.backend, self.reader
+        self.starved = False
+        if not backend.writable:
             return False
-        batch = session.batch = Batch()
-    if batch.refusal is not None:
-        return _refuse(session, batch, now)
-    if batch.copying_in:
-        return _forward_copy_data(session, batch)
-    if not batch.releasable:
-        requests.read(batch)
-        if requests.terminated:
-            session.departure.end()
+        if reader.inbox.rest and self._request is None:
+            piece = reader.inbox.take_rest()
+            if not reader.rest_is_dropped and piece:
+                backend.send_more(piece, reader.inbox.rest == 0)
+            self.starved = not piece
+            return bool(piece)
+        if backend.is_occupied():
             return False
-        if not batch.releasable:
-            if not (batch.held or batch.sent or batch.executed or batch.parses):
-                session.batch = None
-            return inbox.rest > 0
-    if not _admitted(session, batch, now) or not preflight.cleared(session, batch):
-        return _was_settled(session, batch)
-    _forward(session, batch)
-    return not batch.closed or inbox.rest > 0
-
-
-def _was_settled(session: "Session", batch: Batch) -> bool:
-    """Whether the batch, instead of having to wait, was refused or answered from the cache."""
-    return batch.refusal is not None or session.batch is not batch
-
-
-def _admitted(session: "Session", batch: Batch, now: float) -> bool:
-    query = batch.query
-    if query is None:
-        if batch.effects is not None and batch.effects.commits and batch.work is None:
-            _fill_held_cursor(session, batch)
-        if batch.work is None or _bound_to_fail(session, batch):
+        step = self._step
+        if step is not None:
+            self._step = None
+            if self._context.waker.resume(step):
+                self._step = step
+                return False
             return True
-        if batch.outstanding:  # an error among those replies would make the server skip the work
+        if backend.state == COPY_IN:
+            data, ends = reader.read_copy_data()
+            if ends:
+                backend.end_copy()
+            if data:
+                backend.send_more(data, reader.inbox.rest == 0)
+            self.starved = not data
+            return bool(data)
+        if backend.state == AWAITING_READY or backend.may_copy:
             return False
-        if session.variables.stale and session.can_ask(batch):
-            # It fails if the client's encoding cannot spell one of the values.
-            read_back, load = variables.READ_BACK, session.load_variables
-            session.injector.run_guarded(read_back, session.status, True, load)
+        if self._refusal is not None or backend.failed:
+            return not backend.is_busy() and self._skip_batch()
+        request = self._request
+        if request is None:
+            if reader.inbox.size():
+                request = self._request = reader.read(backend.outstanding > 0)
+            if request is None:
+                self.starved = not (backend.outstanding or reader.inbox.rest)
+                return reader.inbox.rest > 0
+        return self._admit(request)
+
+    def stop_idle_timers(self) -> None:
+        """The server takes a client that the proxy holds up for an idle one."""
+        attempt = self.attempt
+        if self._context.backend.is_busy() or (attempt is None and self._request is None):
+            return
+        # Timers that have only just begun can wait: most waits in a busy queue end sooner.
+        queued = attempt is not None and attempt.state == QUEUED
+        if not queued or self._context.clock() >= self._answered_at + SETTLING_SECONDS:
+            self._context.backend.stop_idle_timers()
+
+    def _admit(self, request: Request) -> bool:
+        context, backend, attempt = self._context, self.backend, self.attempt
+        now = context.clock()
+        if attempt is None:
+            query = None
+            if _may_be_work(request, backend):
+                if backend.outstanding and request.work is not None:
+                    return False  # an error among those replies would make the server skip it
+                if context.state.labels_are_stale and request.work and backend.can_ask():
+                    self._step = labels.read_back(context)
+                    return True
+                query = query_for(context, request, now)
+            if query is not None:
+                return self._submit(request, query, now)
+        elif attempt.state != PREPARING and not attempt.joins(request):
             return False
-        query = batch.query = _query_for(session, batch, batch.work, now)
-        batch.answered = batch.aborted = False
-        batch.verdict = None
-        if session.shared.detours:
-            batch.detour = detour.detour_for(session, batch, query)
-        if batch.detour is None and not submit(session, batch, query):
-            return False
-    elif batch.running:
-        return batch.work is None or _joins(query)
-    if batch.detour is not None and not batch.detour.lets_pass():
-        return False
-    if query.state != RUNNING:
-        _settle_for_wait(session, batch)
-        return False
-    if query.ran > 0.0 and batch.step == 0:  # its fetches so far may have added up to a limit
-        session.manager.review(query, now)
-    return batch.refusal is None
+        starts = attempt is not None and attempt.state == PREPARING
+        if not self._cleared:
+            self._cleared = True
+            own = attempt.query if attempt is not None and starts else None
+            steps = self._preflight.steps(request, None if own is None or own.supervised else own)
+            if steps is not None:
+                self._step = self._prepare(steps, attempt if starts else None)
+                return True
+        if attempt is not None and starts:
+            if attempt.query.ran > 0.0:  # its fetches so far may have added up to a limit
+                context.manager.review(attempt.query, now)
+                if self._refusal is not None:
+                    return True
+            attempt.forwarded(now)
+        self._forward(backend, request, request.data(), now)
+        return not request.batch.closed or self.reader.inbox.rest > 0
 
-
-def submit(session: "Session", batch: Batch, query: Query) -> bool:
-    refusal = session.manager.submit(query, session.now)
-    if refusal is not None:
-        session.refuse(batch, refusal)
-    return refusal is None
-
-
-def _bound_to_fail(session: "Session", batch: Batch) -> bool:
-    if batch.failed:
+    def _submit(self, request: Request, query: Query, now: float) -> bool:
+        context = self._context
+        attempt = self.attempt = Attempt(context, request, query, now)
+        self._cleared = False
+        if request.work is None:
+            attempt.supervise(now)
+        elif context.shared.detours and detour.may_take(context, request, query):
+            self._detour = Detour(context, self._eligibility, self._replicas, request, query)
+            self._step = self._take_detour(attempt, self._detour)
+        else:
+            refusal = attempt.submit(now)
+            if refusal is not None:
+                self.refuse(refusal)
+            elif attempt.state == QUEUED:
+                self._step = self._wait(attempt)
         return True
-    ends = batch.effects is not None and batch.effects.ends_transaction
-    return session.status == FAILED_TRANSACTION and not ends
+
+    def _take_detour(self, attempt: Attempt, way: Detour) -> Step[None]:
+        context = self._context
+        entry = yield from way.look_up()
+        if attempt.state != NEW or self.backend.failed:
+            return
+        if entry is not None:
+            context.shared.cache.count_hit()
+            attempt.served(entry.rows, len(entry.replies))
+            context.frontend.outbox.say(entry.replies + messages.ready_for_query(IDLE))
+            self._let_go(False)
+            self._end_batch(context.clock())
+            return
+        refusal = attempt.submit(context.clock())
+        if refusal is not None:
+            self.refuse(refusal)
+        yield from self._wait(attempt)
+
+    def _wait(self, attempt: Attempt) -> Step[None]:
+        context, backend, way = self._context, self.backend, self._detour
+        while attempt.state == QUEUED and not backend.failed:
+            if backend.state == OPEN and backend.can_ask():
+                yield from ask(backend, SYNC_MESSAGE)  # an open Parse holds locks, and has a timer
+            elif attempt.wants_cost:
+                attempt.costed((yield from plan.cost(context, attempt.request)))
+            elif way is not None and way.may_scale():
+                replica = yield from way.try_replica()
+                if replica is not None:
+                    self._run_on_replica(attempt, way, replica)
+            else:
+                yield EVENT
+        if attempt.state == PREPARING:
+            if way is not None:
+                way.leave_replica()
+            if context.clock() > attempt.began_at + PATIENCE:
+                attempt.hold_clock()
+                yield from context.frontend.catch_up()
+                if context.frontend.gave_up_on(attempt.began_at):
+                    self.abandon(GAVE_UP)
+
+    def _prepare(self, steps: Step[Verdict | None], attempt: Attempt | None) -> Step[None]:
+        if attempt is not None:
+            attempt.hold_clock()
+        refusal = yield from steps
+        if refusal is not None:
+            self.refuse(refusal)
+
+    def _run_on_replica(self, attempt: Attempt, way: Detour, replica: Backend) -> None:
+        assert way.read is not None and way.replica is not None
+        now = self._context.clock()
+        self._switch_to(replica)
+        replica.begin_batch()
+        self._forward(replica, attempt.request, way.read.request, now)
+        attempt.run_on(replica, way.replica.url, now)
+
+    def _forward(self, backend: Backend, request: Request, data: bytes, now: float) -> None:
+        self._request, self._cleared = None, False
+        if not backend.executed:
+            self._sent_at = now
+        if self._detour is not None:
+            self._detour.forwarded_to(backend)
+        if request.may_copy_in:
+            backend.expect_copy()
+        whole = self.reader.inbox.rest == 0
+        backend.forward(data, request.replies, request.runs, request.batch.closed, whole)
+
+    def _switch_to(self, backend: Backend) -> None:
+        """While a replica answers, the client's own backend is not read."""
+        own = self._context.backend
+        self.backend.socket.set_reading(self.backend is not own)
+        self.backend = backend
+        self._context.frontend.listen_to(backend.outbox)
+        self.regulate()
+
+    def regulate(self) -> None:
+        """Read replies no faster than the client takes them, unless they are being dropped."""
+        dropping = self._refusal is not None and self._refusal.told
+        if self.backend.state != CLOSED:
+            self.backend.socket.set_reading(dropping or self._context.frontend.full_since == NEVER)
+
+    # Stopping.
+
+    def refuse(self, verdict: Verdict) -> None:
+        """For a batch of which the request in hand, if any, is not to be forwarded."""
+        context, attempt = self._context, self.attempt
+        self._refusal = self._refusal or Refusal(verdict)
+        if attempt is not None and not attempt.is_forwarded():
+            if context.frontend.gone and verdict is not NOT_WANTED:
+                _log_dropped(context, attempt.query, verdict)
+            self._let_go(False)
+            attempt.end(verdict.outcome, verdict, context.clock())
+        context.waker.soon()
+
+    def stop(self, verdict: Verdict, terminate_after: float = NEVER) -> None:
+        """Refuse the statement, or cancel it if it runs."""
+        attempt, way, waker = self.attempt, self._detour, self._context.waker
+        if attempt is None or not attempt.is_forwarded():
+            self.refuse(verdict)
+            return
+        attempt.stop(verdict)
+        seconds = 0.0 if way is None or attempt.state != STOPPING else way.seconds_to_fill()
+        if seconds > 0:
+            self._cut(attempt.cut()).answered = True
+            self._context.frontend.outbox.say(messages.ready_for_query(IDLE))
+            waker.link.call_later(seconds, lambda: _insist(attempt, terminate_after))
+        else:
+            _insist(attempt, terminate_after)
+
+    def abandon(self, verdict: Verdict) -> None:
+        """Nothing more of the client's is to run, and what runs is to stop."""
+        self.reader.stop()
+        if self.backend.is_busy():
+            self.backend.shut()  # so that the server stops even a statement that traps cancels
+        self.stop(verdict)
+
+    def cancel(self, done: Callable[[], None]) -> None:
+        """At the client's own request."""
+        attempt, request = self.attempt, self._request
+        running = attempt is not None and attempt.is_forwarded()
+        if not running and request is not None and (attempt or request.work) is not None:
+            self.refuse(USER_CANCEL)
+        if attempt is not None and running:
+            attempt.note_cancel()
+        if running or self.backend.is_busy():
+            self.backend.canceller.once(done)
+        else:
+            done()
+
+    def close(self, verdict: Verdict | None) -> None:
+        """The session is ending, and its backend is idle or gone."""
+        attempt = self.attempt
+        if attempt is not None and verdict is not None:
+            self.refuse(verdict)
+        if attempt is not None:
+            outcome = DISCONNECTED if attempt.verdict is None else attempt.verdict.outcome
+            attempt.end(outcome, None, self._context.clock())
+        self._let_go(False)
+        self._replicas.close()
+        # The journal and the cycle collector keep an ended session for a while: keep it small.
+        self._step = self._request = None
+        self.reader.stop()
+        self.reader.next_batch()
+
+    def _cut(self, verdict: Verdict) -> Refusal:
+        refusal = self._refusal = self._refusal or Refusal(verdict)
+        if not refusal.told:
+            refusal.told = True
+            self._context.frontend.tell(verdict, "ERROR", self._context.state.encoding)
+            self.regulate()
+        return refusal
+
+    def _skip_batch(self) -> bool:
+        backend, reader, refusal = self.backend, self.reader, self._refusal
+        if self._request is not None:
+            self._request = None
+            reader.drop_rest()
+        attempt = self.attempt
+        if attempt is not None:  # the Parse that went ahead of it has failed
+            self._let_go(False)
+            attempt.end(FAILED, None, self._context.clock())
+        if refusal is not None and not backend.failed:
+            self._cut(refusal.verdict)
+        if not reader.skip_batch():
+            self.starved = not reader.inbox.rest
+            return not self.starved
+        if refusal is None:
+            backend.forward(SYNC_MESSAGE, 0, False, True, True)
+        else:
+            self._step = self._fail_transaction(refusal)
+        return True
+
+    def _fail_transaction(self, refusal: Refusal) -> Step[None]:
+        backend, batch = self.backend, self.reader.batch
+        undone = None if backend.executed else batch.effects
+        begins = undone is not None and undone.begins and backend.status == IDLE
+        if backend.wrapped or (undone is not None and undone.commits and batch.statements == 1):
+            yield from ask(backend, ROLLBACK + END)  # a COMMIT that fails ends its transaction
+        elif begins or backend.state == OPEN or backend.status == IN_TRANSACTION:
+            yield from ask(backend, (BEGIN if begins else b"") + FAIL)
+        if not refusal.answered:
+            self._context.frontend.outbox.say(messages.ready_for_query(backend.status))
+        self._end_batch(self._context.clock())
+
+    # From the server to the client.
+
+    def rows(self, data: bytes, at: int) -> int:
+        attempt = self.attempt
+        if self._refusal is not None and self._refusal.told:
+            return at
+        if attempt is None or not attempt.is_forwarded():
+            return at + 1 + messages.int32_at(data, at + 1)
+        end = attempt.count_rows(data, at)
+        if attempt.state == CUT and attempt.verdict is not None:
+            self._cut(attempt.verdict)
+        return end
+
+    def reply(self, tag: int, data: bytes, at: int, end: int) -> bool:
+        context, attempt, backend = self._context, self.attempt, self.backend
+        dropping = self._refusal is not None and self._refusal.told
+        if tag == PARSE_COMPLETE:
+            context.state.prepared.confirm()
+        elif tag == COPY_IN_RESPONSE:
+            context.frontend.heard(context.clock())
+            if not self.reader.batch.simple:
+                self.reader.reopen_batch()
+            if dropping:  # the client will never hear of this COPY
+                backend.end_copy()
+                backend.send_more(messages.message(b"f", b"refused\0"), True)
+        if dropping:
+            return False
+        if attempt is not None and attempt.is_forwarded() and not attempt.reply(tag, data, at, end):
+            if attempt.state == CUT and attempt.verdict is not None:
+                self._cut(attempt.verdict)
+            return False
+        if tag == ROW_DESCRIPTION and self.reader.shows_settings and end <= len(data):
+            renamed = labels.client_column_name(data[at:end])
+            if renamed is not None:
+                context.frontend.outbox.say(renamed)
+                return False
+        return True
+
+    def drained(self) -> None:
+        attempt = self.attempt
+        if attempt is not None and attempt.is_forwarded():
+            self._let_go(False)
+            attempt.set_down(True, self._context.clock())
+
+    def ready(self, end: int) -> bool:
+        attempt, backend = self.attempt, self.backend
+        if backend.wrapped and attempt is not None:
+            self._step = self._commit(attempt)
+            return False
+        passes = self._refusal is None and (attempt is None or not attempt.must_repeat)
+        if attempt is not None:
+            attempt.reached_end()
+        if passes:
+            backend.outbox.send_up_to(end)  # the client need not wait for the bookkeeping
+        self._conclude()
+        return passes
+
+    def unasked(self, backend: Backend, tag: int, body: bytes) -> bool:
+        if backend is not self._context.backend:
+            return False
+        if tag == PARAMETER_STATUS:
+            self._context.state.parameter_changed(body)
+        return tag != ERROR or not backend.canceller.terminating  # the session says why instead
+
+    def lost(self, backend: Backend) -> None:
+        context, attempt = self._context, self.attempt
+        if backend is context.backend or backend is not self.backend or attempt is None:
+            return
+        if not backend.outbox.is_passing_part():
+            attempt.lost_replica()
+            self._switch_to(context.backend)
+            if not (attempt.must_repeat or backend.failed):
+                self._cut(attempt.verdict or (USER_CANCEL if attempt.cancelled else _REPLICA_LOST))
+            elif backend.failed and not attempt.must_repeat:
+                self._refusal = self._refusal or Refusal(_REPLICA_LOST)
+                self._refusal.told = True
+            self._conclude()
+        else:  # in the middle of a row, from which no client can carry on
+            context.backend.socket.drop()
+
+    def _conclude(self) -> None:
+        """The backend that had the batch is ready for another."""
+        context, attempt, backend = self._context, self.attempt, self.backend
+        now = context.clock()
+        if backend is not context.backend:
+            self._switch_to(context.backend)
+        if attempt is not None:
+            self._let_go(not (backend.failed or attempt.must_repeat))
+            if attempt.must_repeat and self._refusal is None:
+                self._repeat(attempt, now)
+                return
+            attempt.set_down(backend.status == IN_TRANSACTION, now)
+        if self._refusal is None:
+            self._end_batch(now)
+
+    def _repeat(self, attempt: Attempt, now: float) -> None:
+        attempt.abandon(now)
+        self.backend.begin_batch()
+        self._request = attempt.request
+        made = self._context.state.prepared.rewind(attempt.parses_before)
+        again = self.attempt = Attempt(self._context, attempt.request, attempt.query, now)
+        if attempt.verdict is not None or attempt.cancelled:
+            self.refuse(attempt.verdict or USER_CANCEL)
+        else:
+            again.requeue(now)
+        self._step = self._wait_again(again, made)
+
+    def _wait_again(self, attempt: Attempt, prepared: list[bytes]) -> Step[None]:
+        if prepared:
+            closes = b"".join([messages.close_statement(name) for name in prepared])
+            yield from ask(self.backend, closes + SYNC_MESSAGE)
+        yield from self._wait(attempt)
+
+    def _commit(self, attempt: Attempt) -> Step[None]:
+        """End the proxy's transaction around a batch, as the server would have ended its own."""
+        backend, outbox = self.backend, self._context.frontend.outbox
+        if attempt.state == STOPPING and not backend.failed:
+            self._cut(attempt.cut())
+        commits = self._refusal is None and backend.status != FAILED_TRANSACTION
+        answer = yield from ask(backend, (COMMIT if commits else ROLLBACK) + END)
+        for remark in answer.remarks if commits else []:
+            if attempt.reply(remark[0], remark, 0, len(remark)):
+                outbox.say(remark)
+        if self._refusal is None:
+            outbox.say(messages.ready_for_query(backend.status))
+        self._conclude()
+
+    def _let_go(self, answered: bool) -> None:
+        way, self._detour, self.attempt = self._detour, None, None
+        if way is not None:
+            way.close(answered)
+
+    def _end_batch(self, now: float) -> None:
+        context, backend, batch = self._context, self.backend, self.reader.batch
+        refused = self._refusal is not None
+        self._request = self._refusal = None
+        self._cleared = False
+        self._answered_at = now
+        context.state.batch_ended(batch, backend.status, backend.failed or refused, now)
+        backend.begin_batch()
+        self.reader.next_batch()
+        if refused:
+            self.regulate()
+        if batch.effects is not None and batch.effects.cancels:
+            self._step = cancel_calls.follow_up(context, self._sent_at)
 
 
-def _joins(query: Query) -> bool:
-    """Whether more of a long pipeline may run in the slot that its start was given."""
-    statement = query.statement
-    exempt = statement.light or statement.spared or query.service_class == SHORT_LANE_CLASS
-    if exempt or query.stopping:
-        return False
-    query.purity = IMPURE
-    return True
+def _may_be_work(request: Request, backend: Backend) -> bool:
+    """In a failed transaction the server refuses all but its end, at no cost."""
+    effects = request.batch.effects
+    return backend.status != FAILED_TRANSACTION or (
+        effects is not None and effects.ends_transaction
+    )
 
 
-def _fill_held_cursor(session: "Session", batch: Batch) -> None:
-    name = session.cursors.to_fill()
-    if name is not None and session.status == IN_TRANSACTION:
-        query = session.cursors.parked[name]
-        batch.work = Prepared(query.statement, query.text)
-        batch.cursor = name
-        batch.resumes = True
+def _insist(attempt: Attempt, terminate_after: float) -> None:
+    if attempt.is_forwarded():
+        attempt.backend.canceller.insist(terminate_after)
 
 
-def _query_for(session: "Session", batch: Batch, work: Prepared, now: float) -> Query:
-    if session.cursors.parked and batch.cursor is not None:
-        parked = session.cursors.parked.get(batch.cursor)
-        # A cursor may outlive its query, which ends if a fetch is refused.
-        if batch.resumes and batch.merged is None and parked is not None and parked.state == PARKED:
-            return parked
-        session.cursors.close(batch.cursor, now)
-    statement = batch.merged or work.statement
-    tags = batch.tags or session.transaction_tags
-    if tags is not None and not statement.tags:
-        statement = statement.copy()
-        statement.tags = tags
-    query = Query(session.client, statement, work.text, now)
-    query.encoding = session.encoding
-    if tags is not None or batch.effects is not None:
-        query.settings = _settings_for(query.settings, batch, statement)
-    return query
-
-
-def _settings_for(settings: dict[str, str], batch: Batch, statement: Statement) -> dict[str, str]:
-    own = {} if batch.effects is None else dict(batch.effects.settings)
-    own.update({name: value for name, value in statement.tags.items() if name in WLM_SETTINGS})
-    if not own:
-        return settings
-    return {name: value for name, value in {**settings, **own}.items() if value}
-
-
-def _settle_for_wait(session: "Session", batch: Batch) -> None:
-    if batch.sent and session.can_ask(batch):
-        # An open Parse holds locks, and statement_timeout is running.
-        session.injector.send(SYNC_MESSAGE, None)
-    elif not batch.disarmed and session.now >= session.answered_at + SETTLING_SECONDS:
-        # Any message stops the server's idle timeouts until its next ReadyForQuery. Those that
-        # have only just begun can wait: most waits in a busy queue are over by then.
-        batch.disarmed = True
-        session.write_server(FLUSH_MESSAGE)
-
-
-def _forward(session: "Session", batch: Batch) -> None:
-    held = mark_forwarded(batch)
-    if batch.detour is not None:
-        batch.detour.forwarded()
-    _send(session, batch, held[0] if len(held) == 1 else b"".join(held))
-
-
-def forward_prelude(
-    session: "Session", batch: Batch, prelude: list[bytes], rest: list[bytes]
-) -> None:
-    """Forward the held messages that come before a Bind. They run nothing, so need no slot."""
-    if prelude:
-        batch.held = rest
-        batch.held_replies -= len(prelude)
-        batch.outstanding += len(prelude)
-        batch.sent = True
-        _send(session, batch, b"".join(prelude))
-
-
-def mark_forwarded(batch: Batch) -> list[bytes]:
-    query = batch.query
-    batch.sent = True
-    batch.ended = batch.closed
-    batch.executed = batch.executed or batch.held_runs
-    batch.disarmed = False
-    if not batch.failed:
-        batch.outstanding += batch.held_replies
-    if query is not None and not batch.running:
-        batch.running = True
-        if query.purity >= PLAIN and batch.replayable:
-            batch.replay = Replay(batch)
-    return batch.take_held()
-
-
-def _send(session: "Session", batch: Batch | None, data: bytes) -> None:
-    unfinished = batch is not None and batch.outstanding and not (batch.ended or batch.copying_in)
-    # The server buffers its replies, and they are how the proxy learns that it is idle.
-    if unfinished and session.requests.inbox.rest == 0:
-        data += FLUSH_MESSAGE
-    session.write_server(data)
-
-
-def _forward_copy_data(session: "Session", batch: Batch) -> bool:
-    run = session.requests.read_copy_data(batch)
-    if run:
-        _send(session, batch, run)
-    return bool(run)
-
-
-def _refuse(session: "Session", batch: Batch, now: float) -> bool:
-    refusal, requests = batch.refusal, session.requests
-    assert refusal is not None
-    if batch.query is not None and not batch.running:
-        if batch.detour is not None:
-            batch.detour.close(False)
-        session.manager.finish(batch.query, refusal.outcome, now)
-        batch.query = None
-    if batch.server_is_busy():
-        return False
-    if not batch.refused:
-        batch.refused = True
-        if not batch.failed:
-            session.tell(refusal, "ERROR")
-    while not batch.closed or batch.held:
-        batch.take_held()
-        batch.awaits_copy = False
-        requests.rest_is_dropped = True
-        if requests.inbox.rest:
-            return True
-        requests.read(batch)
-        if requests.terminated:
-            session.departure.end()
-        if not batch.held:
-            if not batch.closed:
-                return requests.inbox.rest > 0
-            break
-    undone = None if batch.executed else batch.effects
-    if undone is not None and undone.commits and batch.statements == 1:
-        batch.executed = True
-        session.injector.run(_ROLLBACK, None)  # a COMMIT that fails ends its transaction
-        return False
-    opening = _BEGIN if undone is not None and undone.begins and session.status == IDLE else b""
-    if batch.sent or opening or session.status == IN_TRANSACTION:
-        batch.executed = True
-        session.injector.send(opening + injector.FAIL + SYNC_MESSAGE, None)
-        return False
-    if not batch.ready_sent:
-        session.outbox.say(messages.ready_for_query(session.status))
-    session.batch_ended(batch, now)
-    return True
+def _log_dropped(context: Context, query: Query, verdict: Verdict) -> None:
+    outcome = verdict.outcome
+    reason = verdict.message if outcome == DISCONNECTED else f"it was {OUTCOMES[outcome]}"
+    log.warning(
+        "query %d of user %r in queue %r never ran, and its client has left: %s",
+        context.manager.journal.number(query),
+        query.user,
+        query.queue_name,
+        reason,
+    )

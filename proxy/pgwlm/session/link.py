@@ -1,69 +1,73 @@
-"""The effects that a session asks for. The relay carries them out; tests record them."""
+"""The effects that a session asks for. The relay carries them out; tests record them.
+
+A session never writes to a side after it has been told that the side closed.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
 
 
-class ReplicaSocket(Protocol):
+class ServerSocket(Protocol):
+    """One logged-in connection to a server, primary or replica."""
+
     @property
     def pid(self) -> int: ...
 
-    def write(self, data: bytes) -> None: ...
+    @property
+    def write(self) -> Callable[[bytes], None]:
+        """An attribute, so that it can be the transport's own method."""
 
-    def close(self) -> None: ...
+    def attach(
+        self,
+        receive: Callable[[bytes], None],
+        writable: Callable[[bool], None],
+        closed: Callable[[], None],
+    ) -> None:
+        """Start reporting what happens on the socket."""
+
+    def set_reading(self, reading: bool) -> None: ...
+
+    def cancel(self, spare_commit: bool, settled: Callable[[], None]) -> None:
+        """Send one CancelRequest, and call `settled` once it can no longer land.
+
+        Where that can't be established, drop the connection instead. With `spare_commit`, send
+        nothing to a backend that waits for a synchronous standby.
+        """
+
+    def terminate(self, tried: Callable[[bool], None]) -> None:
+        """Try `pg_terminate_backend`, then say whether it was spared for such a commit."""
+
+    def shut(self) -> None:
+        """Send end-of-file, and keep reading until the server closes."""
+
+    def drop(self) -> None:
+        """Close at once."""
 
 
 class Link(Protocol):
-    # Attributes, so that they can be the transports' own methods. A session never writes to a
-    # side after it has been told that the side closed.
+    """The client's connection, and all else that lies outside the session."""
+
     @property
     def write_client(self) -> Callable[[bytes], None]: ...
 
-    @property
-    def write_server(self) -> Callable[[bytes], None]: ...
-
-    def read_client(self, reading: bool) -> None:
-        """Resume or pause reading."""
-
-    def read_server(self, reading: bool) -> None:
-        """Resume or pause reading."""
+    def read_client(self, reading: bool) -> None: ...
 
     def client_has_left(self) -> bool:
-        """Whether the kernel has seen the client hang up, although reading is paused."""
+        """Whether the kernel has had a reset from the client."""
 
     def client_has_input(self) -> bool:
         """Whether the kernel holds bytes or a hang-up from the client that are yet to be read."""
 
-    def send_cancel(self, spare_commit: bool, settled: Callable[[], None]) -> None:
-        """Send one CancelRequest, and call `settled` once it can no longer land.
-
-        Where that can't be established, drop the server connection instead. With
-        `spare_commit`, send nothing to a backend that waits for a synchronous standby.
-        """
-
-    def terminate_backend(self, spare_commit: bool, tried: Callable[[bool], None]) -> None:
-        """Try `pg_terminate_backend`, then call `tried` with whether the backend was spared."""
-
-    def shut_server(self) -> None:
-        """Send end-of-file to the server, and keep reading until it closes."""
-
     def close(self) -> None:
-        """Close both sides, after what was written to the client has gone out."""
+        """Close the client's socket and its own backend's, after what was written has gone out."""
 
     def can_open_replicas(self) -> bool:
         """Whether the client's login left the proxy what it needs to log in again."""
 
-    def open_replica(
-        self,
-        url: str,
-        opened: Callable[[ReplicaSocket | None], None],
-        receive: Callable[[bytes], None],
-        closed: Callable[[], None],
-    ) -> None:
-        """Log in to a replica as the client."""
+    def open_replica(self, url: str, opened: Callable[[ServerSocket | None], None]) -> None: ...
 
-    def divert(self, replica: ReplicaSocket | None) -> None:
-        """Until called with None, the server in these effects is that replica, other than for
-        `write_server`, and the client's own backend is not read."""
+    def ask_catalog(self, sql: str, answered: Callable[[str | None], None]) -> None:
+        """Get one value from the client's database as the control role. None if that fails."""
 
-    def call_later(self, delay: float, callback: Callable[[], None]) -> None: ...
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        """On a stack of its own, where a fault costs only this session."""

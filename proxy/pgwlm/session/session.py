@@ -1,406 +1,251 @@
-"""One client's conversation with its backend: its state, and the events that drive it.
+"""One client's session: events come in, and effects go out through its `Link`.
 
-`gate` decides what goes to the server and `replies` what goes to the client; `departure` ends
-it. Every event ends with `_pump`, which lets the gate take whatever steps have become possible.
+Every event ends with `_proceed`, which lets the gate do whatever has become possible. Calls from
+workload management only take note, and have the session woken on a stack of its own.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Final
 
-from pgwlm.session import costing, gate, variables
-from pgwlm.session.batch import Batch
-from pgwlm.session.canceller import Canceller
-from pgwlm.session.context import Context
-from pgwlm.session.cursors import Cursors
-from pgwlm.session.departure import Departure
-from pgwlm.session.injector import Answer, Injector
-from pgwlm.session.link import Link
-from pgwlm.session.presence import Presence
-from pgwlm.session.queue_settings import QueueSettings
-from pgwlm.session.replica_leg import ReplicaLeg
-from pgwlm.session.replies import Replies
-from pgwlm.session.requests import Requests
+from pgwlm.session import departure
+from pgwlm.session.attempt import QUEUED
+from pgwlm.session.backend import CLOSED, COPY_IN, Backend
+from pgwlm.session.frontend import Frontend
+from pgwlm.session.gate import NOT_WANTED, Gate
+from pgwlm.session.link import Link, ServerSocket
 from pgwlm.session.shared import Shared
-from pgwlm.sql.encoding import python_codec
-from pgwlm.sql.lexer import dialect_for
+from pgwlm.session.state import SessionState
+from pgwlm.session.steps import labels
+from pgwlm.session.steps.asking import Context
+from pgwlm.session.waiting import Step, Waker
+from pgwlm.sql.statement import ALL_NAMES
 from pgwlm.wire import messages
 from pgwlm.wire.messages import (
-    FAILED_TRANSACTION,
+    ADMIN_SHUTDOWN,
     IDLE,
-    IN_TRANSACTION,
     PROTOCOL_VIOLATION,
     QUERY_CANCELED,
-    TERMINATE_MESSAGE,
     ProtocolError,
 )
-from pgwlm.wire.outbox import Outbox, discard
-from pgwlm.wlm.query import (
-    CANCELLED,
-    DISCONNECTED,
-    NEVER,
-    WAITING,
-    Client,
-    Owner,
-    Query,
-    Verdict,
-)
+from pgwlm.wlm.query import CANCELLED, DISCONNECTED, Client, Owner, Query, Verdict
 
-_USER_CANCEL: Final = Verdict(CANCELLED, QUERY_CANCELED, "canceling statement due to user request")
+log: Final = logging.getLogger(__name__)
+
+SHUTDOWN: Final = Verdict(
+    DISCONNECTED,
+    ADMIN_SHUTDOWN,
+    "terminating connection because pgwlm is shutting down or changing servers",
+)
+_SHUTDOWN_CANCEL: Final = Verdict(
+    CANCELLED, QUERY_CANCELED, "canceling statement because pgwlm is shutting down"
+)
 
 
 class Session(Owner):
     def __init__(
         self,
         link: Link,
+        socket: ServerSocket,
         shared: Shared,
         *,
-        pid: int,
         user: str,
         database: str,
         address: str,
         parameters: dict[str, str],
-        replication: bool,
     ) -> None:
-        self.link = link
-        self.shared = shared
-        self.manager = shared.manager
-        self.client = Client(self, pid, user, database, address)
-        self.parameters = parameters
-        self.encoding = ""
-        self.status = IDLE  # as of the last ReadyForQuery
-        self.batch: Batch | None = None
-        self.transaction_tags: dict[str, str] | None = None
-        self.now = self.heard_at = shared.clock()  # of this event; of the client's last bytes
-        self.answered_at = self.now  # when its last batch ended
-        self.server_accepts = True
-        self.client_gone = False
+        self.client = Client(self, socket.pid, user, database, address)
         self.ended = False
+        self._link = link
+        self._shared = shared
+        self._waker = Waker(link, shared.clock, self._proceed)
+        self._state = SessionState(shared, self.client, parameters)
+        self._frontend = Frontend(self._waker, parameters.get("server_version", ""))
+        self._backend = Backend(socket, self._frontend.own_outbox, self._waker)
+        self._context = Context(shared, self._state, self._frontend, self._backend, self._waker)
+        self._gate = Gate(self._context)
+        self._departure: Step[None] | None = None
+        self._draining = False
+        self._overdue = False  # the drain's deadline has passed
 
-        self.write_server: Callable[[bytes], None] = link.write_server
-        self.outbox = Outbox(link.write_client)
-        self.tap: Callable[[bytes], None] | None = None  # gets a copy of what the server sends
-        self.context = Context(user)
-        self.replica_legs: dict[str, ReplicaLeg] = {}  # by URL
-        self.bad_replicas: dict[str, float] = {}  # and until when
-        self.requests = Requests(self.context)
-        self.injector = Injector(self._inject)
-        self.variables = variables.Variables(self.client)
-        self.queue_settings = QueueSettings(self.injector)
-        self.cursors = Cursors(self.manager)
-        self.canceller = Canceller(link, shared.clock, self.wake, self.server_closed)
-        self.presence = Presence(self)
-        self.departure = Departure(self)
-        self._replies = Replies(self)
-
-        self._clock = shared.clock
-        self.replication = replication
-        self._client_full_since = NEVER
-        self._suspended = False
-        self._pumping = False
-        self._may_have_temp_objects = False
-        self._schema_changed_in_transaction = False
-        self._read_parameters()
-
-    # Events from the relay.
+    # Events from the relay. Those of the server go to its `Backend`.
 
     def begin(self) -> None:
-        if self.replication:
-            self.outbox.say(messages.ready_for_query(IDLE))
-            return
-        with_roles = not self.manager.knows_roles_of(self.client.user, self.now)
-        self.injector.send(variables.login_query(with_roles), self._logged_in)
+        self._gate.run(self._log_in())
+        self._backend.listen(self._gate)
+        self._proceed()
 
     def client_data(self, data: bytes) -> None:
-        if self.replication:
-            self.write_server(data)
-            return
-        if self.ended or self.departure.abandoned:
-            return
-        earlier, self.heard_at = self.heard_at, self._clock()
-        self.now = self.heard_at
-        inbox = self.requests.inbox
-        inbox.add(data)
-        if data.endswith(TERMINATE_MESSAGE) and inbox.ends_with_terminate():
-            self.departure.terminate_came(data == TERMINATE_MESSAGE, self.now - earlier)
-        self._pump()
+        if not self._gate.reader.terminated:
+            self._frontend.heard(self._waker.clock())
+            self._gate.reader.inbox.add(data)
+            self._proceed()
 
-    def server_data(self, data: bytes) -> None:
-        if self.replication:
-            self.outbox.write(data)
-            return
-        if self.ended:
-            return
-        self.now = self._clock()
-        if self.tap is not None:
-            self.tap(data)
-        self._pumping = True  # so that the gate sees whole messages dealt with, never half
-        self.outbox.feed(data, self._replies)
-        self._pumping = False
-        self._pump()
+    def client_finished(self) -> None:
+        """End-of-file. It may have shut only its sending side."""
+        self._frontend.input_ended()
+        self._proceed()
 
     def client_closed(self) -> None:
-        if self.client_gone:
-            return
-        self.client_gone = True
-        self.outbox.write = discard
-        self.now = self._clock()
-        if not self.ended:
-            self.regulate_server()
-            if not self.departure.said_goodbye:
-                self.departure.abandon()
-
-    def server_closed(self) -> None:
-        self.write_server = discard
-        self.departure.end()
+        self._frontend.close()
+        self._gate.regulate()
+        self._proceed()
 
     def client_writable(self, writable: bool) -> None:
-        self._client_full_since = NEVER if writable else self._clock()
-        self.regulate_server()
-
-    def server_writable(self, writable: bool) -> None:
-        self.server_accepts = writable
-        if self.replication:
-            self.link.read_client(writable)
-        elif writable:
-            self.heard_at = self._clock()  # the pause was the server's doing, not the client's
-            self.wake()
+        self._frontend.set_writable(writable)
+        self._gate.regulate()
 
     def cancel_requested(self, done: Callable[[], None]) -> None:
-        batch = self.batch
-        if self.replication or (batch is not None and batch.server_is_busy()):
-            if batch is not None:
-                batch.cancelled = True
-            self.canceller.pass_on(done)
-            return
-        if batch is not None and batch.work is not None and batch.releasable:
-            self.refuse(batch, _USER_CANCEL)
-            self.wake()
-        done()
+        self._gate.cancel(done)
 
     def drain(self) -> None:
-        self.departure.draining = True
-        if self.replication:
-            self.departure.end()
-        self.wake()
+        """End the session as soon as it has no work or transaction to finish."""
+        self._draining = True
+        self._proceed()
 
     def shut_down(self) -> None:
-        self.departure.deadline_passed()
-        self.wake()
+        self._draining = self._overdue = True
+        gate, grace = self._gate, min(1.0, self._shared.manager.settings.cancel_grace)
+        if gate.attempt is not None and gate.attempt.is_forwarded():
+            gate.stop(_SHUTDOWN_CANCEL, grace)
+        elif gate.backend.is_busy():
+            gate.backend.canceller.insist(grace)
+        self._proceed()
 
     # Calls from workload management.
 
     def start(self, query: Query) -> None:
-        self.wake()
+        attempt = self._gate.attempt
+        if attempt is not None and attempt.query is query:
+            attempt.granted()
+            self._waker.soon()
 
     def stop(self, query: Query, verdict: Verdict) -> None:
-        batch = self.batch
-        if batch is None or batch.query is not query:
-            return
-        if batch.running:
-            batch.verdict = verdict
-            if batch.detour is None or not batch.detour.runs_on(verdict):
-                self.canceller.insist(self.manager.settings.cancel_grace)
-        else:
-            self.refuse(batch, verdict)
-            self.wake()
+        attempt = self._gate.attempt
+        if attempt is not None and attempt.query is query:
+            self._gate.stop(verdict, self._shared.manager.settings.cancel_grace)
 
     def restart(self, query: Query) -> bool:
-        batch = self.batch
-        if batch is None or batch.query is not query or batch.replay is None:
-            return False
-        if not batch.running or batch.answered or batch.cancelled or batch.verdict is not None:
-            return False
-        batch.withheld = []
-        self.canceller.insist(self.manager.settings.cancel_grace)
-        return True
+        attempt = self._gate.attempt
+        return attempt is not None and attempt.query is query and attempt.restart()
 
     def explain(self, query: Query) -> bool:
-        return costing.ask_for_cost(self, query)
-
-    def terminate(self, verdict: Verdict) -> None:
-        if self.batch is None:  # else it has stopped being idle since it was sampled
-            self.departure.dismiss(verdict)
-
-    def notify(self, message: str) -> None:
-        self.outbox.say(messages.notice_response(message, self.encoding))
-
-    def stalled_since(self) -> float:
-        batch = self.batch
-        feeding = batch is not None and (batch.copying_in or self.requests.inbox.rest > 0)
-        if feeding and self.server_accepts and self.presence.reading:
-            return min(self.heard_at, self._client_full_since)
-        return self._client_full_since
-
-    # For the gate, the replies and the preflight steps.
-
-    def is_occupied(self) -> bool:
-        return self.injector.busy or self._suspended or self.canceller.in_flight > 0
-
-    def can_ask(self, batch: Batch) -> bool:
-        """Whether the injector may be used before the batch's held messages are forwarded."""
-        if batch.executed or batch.failed or batch.outstanding:
+        attempt = self._gate.attempt
+        if attempt is None or attempt.query is not query:
             return False
-        return self.status != FAILED_TRANSACTION
-
-    def suspend(self) -> None:
-        self._suspended = True
-
-    def resume(self) -> None:
-        self._suspended = False
-        self.wake()
-
-    def refuse(self, batch: Batch, verdict: Verdict) -> None:
-        """For work that has not been forwarded."""
-        batch.refusal = batch.refusal or verdict
-        if batch.query is not None:
-            batch.query.verdict = batch.refusal
-            if batch.query.state == WAITING:
-                self.manager.finish(batch.query, verdict.outcome, self._clock())
-
-    def cut(self, batch: Batch, verdict: Verdict) -> None:
-        """End a running statement's result here. Only for one that is sure to leave no effect."""
-        batch.refusal = verdict
-        batch.refused = batch.aborted = True
-        self.tell(verdict, "ERROR")
-        self.regulate_server()
-
-    def client_keeps_up(self) -> bool:
-        return self._client_full_since == NEVER
-
-    def user_cancel(self) -> Verdict:
-        return _USER_CANCEL
-
-    def tell(self, verdict: Verdict, severity: str) -> None:
-        self.outbox.say(
-            messages.error_response(
-                verdict.sqlstate,
-                verdict.message,
-                verdict.detail,
-                verdict.hint,
-                severity,
-                self.encoding,
-            )
-        )
-
-    def name_scope(self) -> str:
-        """Equal in sessions where SQL text means the same."""
-        scope = self.variables.scope
-        return f"{scope} {self.client.pid}" if self._may_have_temp_objects else scope
-
-    def load_variables(self, answer: Answer) -> None:
-        self.variables.load(answer, self.encoding)
-
-    def regulate_server(self) -> None:
-        discarding = self.client_gone or (self.batch is not None and self.batch.refused)
-        if not self.ended:
-            self.link.read_server(discarding or self.client_keeps_up())
-
-    def parameter_changed(self, body: bytes) -> None:
-        name, _, value = body[:-1].decode(self.encoding, "replace").partition("\0")
-        self.parameters[name] = value
-        if name == "session_authorization" and value != self.client.user:
-            self.client.user = value
-            self.client.login_roles = frozenset()
-        self.context.were_set({name})
-        self._read_parameters()
-
-    def injection_ended(self, status: int) -> None:
-        self.status = status
-        self._replies.wants_whole_rows = False
-        if self.batch is not None:
-            self.batch.sent = self.batch.disarmed = False
-        self.injector.deliver()
-        if not self.injector.busy:
-            self.departure.server_is_idle()
-
-    def batch_ended(self, batch: Batch, now: float) -> None:
-        self.batch = None
-        self.answered_at = self.now
-        status, effects, client = self.status, batch.effects, self.client
-        went_wrong = batch.failed or batch.refused
-        if went_wrong:
-            self.requests.undo_parses(batch)
-        if batch.refused:
-            self.regulate_server()
-        if effects is not None:
-            for name in effects.closes:
-                self.cursors.close(name, now)
-            if effects.sets:
-                self.variables.were_set(effects.sets)
-                self.queue_settings.were_set(effects.sets)
-                self.context.were_set(effects.sets)
-            if effects.ends_transaction:
-                self.context.may_have_reverted()
-            if effects.commits:
-                self.context.may_have_written(now)
-            if effects.changes_schema:
-                self._may_have_temp_objects = self._schema_changed_in_transaction = True
-        if status != IN_TRANSACTION or (effects is not None and effects.ends_transaction):
-            self.variables.may_have_reverted(status == IDLE)
-            self.queue_settings.may_have_reverted(status == IDLE)
-            if self._schema_changed_in_transaction:
-                self._schema_changed_in_transaction = status != IDLE
-                self.shared.schema_changed()
-        client.in_transaction = status != IDLE
-        if status == IDLE:
-            self.transaction_tags = None
-            client.mid_work = False
-            self.requests.transaction_ended()
-            if self.cursors.parked:
-                committed = effects is not None and effects.commits and not went_wrong
-                self.cursors.transaction_ended(committed, now)
-            if client.kept is not None:
-                self.manager.release_kept_slot(client, now)
-        elif batch.tags is not None:
-            self.transaction_tags = batch.tags
-        self.canceller.desist()
-        self.departure.server_is_idle()
-
-    def _inject(self, request: bytes) -> None:
-        self._replies.wants_whole_rows = True
-        self.write_server(request)
-
-    def _logged_in(self, answer: Answer) -> None:
-        self.load_variables(answer)
-        refusal = self.manager.connect(self.client)
-        if refusal is None:
-            self.outbox.say(messages.ready_for_query(self.status))
-        else:
-            self.departure.dismiss(refusal)
-
-    def _read_parameters(self) -> None:
-        parameters, client = self.parameters, self.client
-        client_encoding = parameters.get("client_encoding", "UTF8")
-        standard_strings = parameters.get("standard_conforming_strings") != "off"
-        self.encoding = python_codec(client_encoding)
-        self.requests.dialect = dialect_for(client_encoding, standard_strings)
-        self.requests.other_encoding = None if self.encoding == "utf-8" else self.encoding
-        client.application_name = parameters.get("application_name", "")
-        client.superuser = parameters.get("is_superuser") == "on"
-        client.routes = None
+        attempt.ask_for_cost()
+        self._waker.soon()
+        return True
 
     def wake(self) -> None:
-        if not self._pumping:
-            self.now = self._clock()
-            self._pump()
+        self._waker.soon()
 
-    def _pump(self) -> None:
-        if self.ended or self.departure.abandoned or self.replication:
-            return
-        if self.departure.draining and self.departure.dismiss_if_free():
-            return
-        self._pumping = True
+    def terminate(self, verdict: Verdict) -> None:
+        def dismiss() -> None:
+            if not self._gate.reader.batch.started:  # else it is no longer idle
+                self._end(verdict)
+
+        self._link.call_later(0, dismiss)
+
+    def notify(self, message: str) -> None:
+        self._frontend.outbox.say(messages.notice_response(message, self._state.encoding))
+
+    def stalled_since(self) -> float:
+        frontend, backend = self._frontend, self._backend
+        feeding = backend.state == COPY_IN or self._gate.reader.inbox.rest > 0
+        if feeding and backend.writable and frontend.reading:
+            return min(frontend.heard_at, frontend.full_since)
+        return frontend.full_since
+
+    def _cancel_missed(self, signalled_at: float) -> Callable[[], None] | None:
+        """See `Shared.cancel_missed`."""
+        attempt = self._gate.attempt
+        if attempt is None or attempt.began_at > signalled_at:
+            return None
+        if attempt.forwarded_at <= signalled_at and attempt.backend is self._backend:
+            return None
+
+        def cancel() -> None:
+            if self._gate.attempt is attempt:
+                self._gate.cancel(lambda: None)
+
+        return cancel
+
+    def _log_in(self) -> Step[None]:
+        yield from labels.read_at_login(self._context)
+        refusal = self._shared.manager.connect(self.client)
+        if refusal is None:
+            self._shared.cancel_missed[self.client.pid] = self._cancel_missed
+            self._frontend.outbox.say(messages.ready_for_query(self._backend.status))
+        else:
+            self._end(refusal)
+
+    def _proceed(self) -> None:
+        gate, frontend = self._gate, self._frontend
+        if self._backend.state == CLOSED:
+            self._end(self._why_terminated())
+        elif self._draining and self._is_free():
+            self._end(SHUTDOWN)
         try:
-            while gate.advance(self, self.now) and not self.ended:
+            while not self.ended and gate.advance():
                 pass
         except ProtocolError as error:
-            self.tell(Verdict(DISCONNECTED, PROTOCOL_VIOLATION, str(error)), "FATAL")
-            self.outbox.close()
-            self.departure.abandon()
-        self._pumping = False
-        self._regulate_client()
+            self._tell_fatal(Verdict(DISCONNECTED, PROTOCOL_VIOLATION, str(error)))
+            gate.abandon(NOT_WANTED)
+            self._waker.soon()
+        if self.ended:
+            return
+        if gate.starved and (frontend.at_eof or gate.reader.terminated):
+            if gate.backend.is_busy() or gate.reader.inbox.rest:
+                gate.backend.shut()  # it waits for the rest, and keeps its slot until it closes
+            else:
+                self._end(None)
+                return
+        gate.stop_idle_timers()
+        frontend.regulate(gate.reader.inbox.size(), gate.backend.writable)
+        if frontend.at_eof or not frontend.reading:
+            step = self._departure or departure.watch(self._context, gate)
+            self._departure = step if self._waker.resume(step) else None
 
-    def _regulate_client(self) -> None:
-        buffered = self.requests.inbox.size()
-        if (buffered or not self.presence.reading) and not (self.ended or self.client_gone):
-            self.presence.regulate(buffered, self.server_accepts)
+    def _is_free(self) -> bool:
+        gate, backend = self._gate, self._gate.backend
+        attempt = gate.attempt
+        if backend.is_busy() or backend.is_occupied() or (attempt and attempt.is_forwarded()):
+            return False
+        waits = attempt is not None and attempt.state == QUEUED and not backend.executed
+        return self._overdue or (
+            (waits or not gate.reader.batch.started) and backend.status == IDLE
+        )
+
+    def _why_terminated(self) -> Verdict | None:
+        attempt = self._gate.attempt
+        if self.ended or not self._backend.canceller.terminating:
+            return None
+        cause = _SHUTDOWN_CANCEL if attempt is None or attempt.verdict is None else attempt.verdict
+        message = "terminating connection because its statement did not stop when it was cancelled"
+        log.warning("backend %d: %s. %s", self.client.pid, message, cause.message)
+        return Verdict(cause.outcome, ADMIN_SHUTDOWN, message, cause.message)
+
+    def _tell_fatal(self, verdict: Verdict) -> None:
+        self._frontend.tell(verdict, "FATAL", self._state.encoding)
+        self._frontend.close()
+
+    def _end(self, verdict: Verdict | None) -> None:
+        """The backend is idle or gone. Everything that the session holds is given up here."""
+        if self.ended:
+            return
+        self.ended = True
+        shared, now = self._shared, self._waker.clock()
+        between_messages = self._gate.reader.inbox.rest == 0
+        self._state.worked(False, False)
+        self._gate.close(verdict)
+        self._state.cursors.close(ALL_NAMES, now)
+        shared.manager.disconnect(self.client, now)
+        if shared.cancel_missed.get(self.client.pid) == self._cancel_missed:
+            del shared.cancel_missed[self.client.pid]
+        if verdict is not None:
+            self._tell_fatal(verdict)
+        self._frontend.close()
+        self._backend.close(between_messages)
+        self._departure = None
+        self._link.close()

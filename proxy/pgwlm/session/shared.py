@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Final, Protocol
 
-from pgwlm.session.result_cache import ResultCache
+from pgwlm.session.cache.results import ResultCache
 from pgwlm.wlm.manager import WorkloadManager
 
-PURITY_SECONDS: Final = 5.0  # bounds how long a change made around the proxy goes unseen
-MAX_PURITIES: Final = 20_000
+CATALOG_SECONDS: Final = 5.0  # bounds how long a change made around the proxy goes unseen
+MAX_ANSWERS: Final = 20_000
 
 
 class SystemTables(Protocol):
@@ -33,10 +33,13 @@ class Shared:
         self.schema_version = 0  # rises with every DDL, GRANT or REVOKE that the proxy sees
         self.cache = ResultCache()
         self.detours = False  # whether a replica or the cache may answer anything
+        # By pid. Given the time of a signal, each returns what cancels a statement that missed it.
+        self.cancel_missed: dict[int, Callable[[float], Callable[[], None] | None]] = {}
         self._cached_under: tuple[int, object] = (0, None)
         self._purities: dict[str, dict[int, int]] = {}  # by name scope, then fingerprint
         self._purity_count = 0
-        self._purities_expire = 0.0
+        self._estimates: dict[int, dict[str, float]] = {}
+        self._answers_expire = 0.0
         self.reloaded()
 
     def reloaded(self) -> None:
@@ -58,13 +61,10 @@ class Shared:
 
     def schema_changed(self) -> None:
         self.schema_version += 1
-        self._purities_expire = 0.0
+        self._answers_expire = 0.0
 
     def purities(self, scope: str, now: float) -> dict[int, int]:
-        if now >= self._purities_expire or self._purity_count > MAX_PURITIES:
-            self._purities = {}
-            self._purity_count = 0
-            self._purities_expire = now + PURITY_SECONDS
+        self._expire(now)
         known = self._purities.get(scope)
         if known is None:
             known = self._purities[scope] = {}
@@ -74,3 +74,14 @@ class Shared:
         """`known` is from before asking, so an answer that DDL overtook is forgotten with it."""
         known[fingerprint] = purity
         self._purity_count += 1
+
+    def estimates(self, now: float) -> dict[int, dict[str, float]]:
+        """From recent plans, for a statement that comes again with the same values."""
+        self._expire(now)
+        return self._estimates
+
+    def _expire(self, now: float) -> None:
+        if now >= self._answers_expire or self._purity_count + len(self._estimates) > MAX_ANSWERS:
+            self._purities, self._estimates = {}, {}
+            self._purity_count = 0
+            self._answers_expire = now + CATALOG_SECONDS

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgwlm.sql.command import Command
+from pgwlm.sql.command import EXPLAINABLE, Command
 from pgwlm.sql.fingerprint import fingerprint, has_clock_constant
 from pgwlm.sql.lexer import Tokens
 from pgwlm.sql.light import is_light
@@ -19,7 +19,8 @@ _SETTING_FUNCTIONS: Final = frozenset({"set_config", "current_setting"})
 _SEQUENCE_WRITERS: Final = frozenset({"nextval", "setval"})
 _NOTABLE_NAMES: Final = (
     SYSTEM_TABLES | SYSTEM_FUNCTIONS | _SETTING_FUNCTIONS | _SEQUENCE_WRITERS
-) | {"generate_series", "pg_settings"}
+) | {"generate_series", "pg_settings", "pg_cancel_backend"}
+_DEFINITIONS: Final = frozenset({"create", "alter"})
 _NOTABLE_WORDS: Final = _NOTABLE_NAMES | {'"' + name for name in _NOTABLE_NAMES}
 
 
@@ -50,15 +51,18 @@ class Analysis:
                 if statement.kind == "unknown":
                     return
         if not _NOTABLE_WORDS.isdisjoint(tokens.words):
-            self._notable_names()
+            for start, end in ranges:
+                self._notable_names(start, end)
         if tokens.unread:
             self._assume_the_worst_of_the_rest()
         if not statement.needs_slot:
             statement.leading_settings = settings.values
         statement.fingerprint = fingerprint(tokens, statement.read and has_clock_constant(tokens))
+        statement.controls_transaction |= statement.ends_transaction
         statement.sets = tuple(settings.names)
         statement.rewritten = settings.rewritten()
         statement.shows_setting = settings.shows
+        statement.setting_parameters = settings.setting_parameters()
         statement.system_names = tuple(self._system_names)
         statement.special = _is_special(statement)
         self.reads_constants = self.reads_constants or settings.reads_constants
@@ -69,8 +73,9 @@ class Analysis:
         first, second = tokens.word(start), tokens.word(start + 1)
         if first == "begin" or first == "start":
             statement.begins = statement.begins or not statement.needs_slot
+            statement.controls_transaction = True
         elif first in ("commit", "end") or (first == "prepare" and self._is_two_phase(start, end)):
-            statement.ends_transaction = statement.commits = True
+            statement.ends_transaction = statement.commits = statement.fires_triggers = True
             self._settings.end_transaction(True)
         elif first in ("rollback", "abort"):
             statement.ends_transaction = True
@@ -80,12 +85,13 @@ class Analysis:
             statement.ends_transaction = True
         elif first == "set":
             self._settings.set(start)
+            statement.fires_triggers = statement.fires_triggers or second == "constraints"
         elif first == "reset":
             self._settings.reset(start)
         elif first == "show":
             self._settings.show(start)
         elif first == "discard":
-            statement.changes_schema = True
+            self._settings.names[ANY_SETTING] = None  # and names may mean other tables afterwards
             if second == "all":
                 self._settings.reset_all()
                 statement.closes += (ALL_NAMES,)
@@ -96,8 +102,10 @@ class Analysis:
             statement.deallocates += (self._object_name(end - 1),)
         elif first == "prepare":
             statement.deallocates += (self._object_name(start + 1),)
+        elif first == "savepoint":
+            statement.controls_transaction = True
         else:
-            return first in ("savepoint", "listen", "unlisten")
+            return first in ("listen", "unlisten")
         return True
 
     def _is_two_phase(self, start: int, end: int) -> bool:
@@ -126,17 +134,21 @@ class Analysis:
         statement.with_hold = statement.with_hold or command.with_hold
         if statement.light and tokens.word(start) != "notify":
             statement.light = command.query >= 0 and is_light(tokens, command.query, end)
+        if tokens.word(start) in _DEFINITIONS:
+            self._settings.capture(start, end)
         if kind == "call":
             self._settings.names[ANY_SETTING] = None
+            statement.controls_transaction = True
         elif kind == "alter":
             self._settings.alter(start)
         elif kind in ("declare", "fetch") and statement.cursor is None:
             statement.cursor = self._object_name(start + 1 if kind == "declare" else end - 1)
 
-    def _notable_names(self) -> None:
+    def _notable_names(self, start: int, end: int) -> None:
         tokens, statement = self._tokens, self.statement
-        for at, word in enumerate(tokens.words):
-            if word not in _NOTABLE_WORDS:
+        cancels: list[int] = []
+        for at in range(start, end):
+            if tokens.words[at] not in _NOTABLE_WORDS:
                 continue
             name = tokens.name(at)
             called = tokens.word(at + 1) == "("
@@ -147,10 +159,24 @@ class Analysis:
             elif called and name in _SEQUENCE_WRITERS and statement.needs_slot:
                 statement.writes = True
                 statement.read = False
+            elif name == "pg_cancel_backend":
+                cancels.append(at)
             elif name == "generate_series":
                 self.reads_constants = True  # its bounds decide whether it is light
             elif name == "pg_settings" and statement.writes:
                 self._settings.names[ANY_SETTING] = None
+        if cancels and self._runs_its_calls(start, end):
+            for at in cancels:
+                statement.cancels |= self._settings.note_cancel(at)
+
+    def _runs_its_calls(self, start: int, end: int) -> bool:
+        """Other statements store a call, as in a view, or only name the function, as in GRANT."""
+        tokens = self._tokens
+        if tokens.word(start) == "prepare":
+            return True
+        kind = Command(tokens, start, end).kind
+        stores = "materialized" in tokens.words[start:end]
+        return not stores and (kind in EXPLAINABLE or kind in ("copy_to", "explain", "call"))
 
     def _assume_the_worst_of_the_rest(self) -> None:
         """The last statement is longer than the lexer reads, so only its kind is known."""
@@ -170,8 +196,9 @@ class Analysis:
 def _is_special(statement: Statement) -> bool:
     return bool(
         statement.may_copy_in
-        or statement.begins
-        or statement.ends_transaction
+        or statement.controls_transaction
+        or statement.fires_triggers
+        or statement.setting_parameters
         or statement.changes_schema
         or statement.sets
         or statement.leading_settings

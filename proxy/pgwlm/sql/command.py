@@ -1,5 +1,6 @@
 """What kind of work one statement is, by its words."""
 
+import re
 from typing import Final
 
 from pgwlm.sql.lexer import STRING, Tokens
@@ -12,6 +13,7 @@ _LOCK_STRENGTHS: Final = frozenset({"update", "share", "no", "key"})
 _TABLE_MODIFIERS: Final = frozenset({"global", "local", "temp", "temporary", "unlogged"})
 _EXPLAIN_WORDS: Final = frozenset({"analyze", "analyse", "verbose"})
 _SCHEMA_CHANGES: Final = frozenset({"ddl", "alter", "create_table_as", "call"})
+_MAY_HOLD_DDL: Final = re.compile(r"\b(create|alter|drop|grant|revoke|reassign|execute|call)\b")
 EXPLAINABLE: Final = _CHANGES | {"select", "create_table_as", "declare", "execute"}
 _KINDS: Final = {
     "alter": "alter",
@@ -54,7 +56,11 @@ class Command:
             self._declare(start)
         elif first == "explain":
             self._explain(start)
-        self.changes_schema = self.changes_schema or self.kind in _SCHEMA_CHANGES
+        if first == "do":
+            found = _MAY_HOLD_DDL.search(tokens.folded, tokens.starts[start], tokens.ends[end - 1])
+            self.changes_schema = found is not None
+        elif self.kind in _SCHEMA_CHANGES:
+            self.changes_schema = True
         self.explainable: bool = self.kind in EXPLAINABLE
 
     def _select(self, start: int) -> None:

@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from pgwlm.sql.lexer import ESCAPED_NAME, NUMBER, STRING, Tokens, as_text, is_name
-from pgwlm.sql.statement import ANY_SETTING, WLM_SETTINGS
+from pgwlm.sql.lexer import ESCAPED_NAME, NUMBER, PARAMETER, STRING, Tokens, as_text, is_name
+from pgwlm.sql.statement import ANY_SETTING, CANCELLED_PIDS, WLM_SETTINGS
 
 _CLIENT_NAMES: Final = {server: client for client, server in WLM_SETTINGS.items()}
 
@@ -24,6 +24,16 @@ _PHRASES: Final[dict[str, tuple[str, ...]]] = {
     ESCAPED_NAME: (ANY_SETTING,),
 }
 
+# Around the argument of pg_cancel_backend. It is evaluated once, noted with the statement's age
+# at that moment, and handed on. int4pl takes the same types that pg_cancel_backend does.
+_NOTE_PID: Final = (
+    f"NULLIF(pg_catalog.split_part(pg_catalog.set_config('{CANCELLED_PIDS}', pg_catalog.concat("
+    f"pg_catalog.current_setting('{CANCELLED_PIDS}', true), ' ', EXTRACT(epoch FROM"
+    " pg_catalog.age(pg_catalog.clock_timestamp(), pg_catalog.statement_timestamp())), ':',"
+    " pg_catalog.int4pl(0, ",
+    ")), false), ':', -1), '')::pg_catalog.int4",
+)
+
 
 class SettingChanges:
     """Is told of a text's statements in order."""
@@ -32,6 +42,7 @@ class SettingChanges:
         self.names: dict[str, None] = {}
         self.values: dict[str, str] = {}  # of WLM settings, as they stand now
         self.shows = False
+        self.name_parameters: list[int] = []  # tokens: parameters that stand for a setting's name
         self.reads_constants = False  # another constant in the same place could change the above
         self._tokens = tokens
         self._after_commit: dict[str, str] = {}
@@ -77,6 +88,32 @@ class SettingChanges:
             if name in WLM_SETTINGS and tokens.word(at) == "set":
                 self._assignment(name, after)
 
+    def capture(self, start: int, end: int) -> None:
+        """SET name FROM CURRENT in a definition reads the value, as a SET of the client's would."""
+        words = self._tokens.words
+        for at in range(start, end):
+            if words[at] == "set":
+                after = at + 2
+                while self._tokens.word(after) == ".":
+                    after += 2
+                if words[after : after + 2] == ["from", "current"]:
+                    name = "".join([self._tokens.name(part) for part in range(at + 1, after)])
+                    self.names[as_text(name).lower()] = None
+
+    def note_cancel(self, at: int) -> bool:
+        """Have the pg_cancel_backend at this token note whom it signals. False if it is no call."""
+        tokens = self._tokens
+        if tokens.word(at + 1) != "(" or tokens.word(at + 2) == ")" or not self._is_built_in(at):
+            return False
+        depth = 0
+        for close in range(at + 1, len(tokens.words)):
+            depth += int(tokens.words[close] == "(") - int(tokens.words[close] == ")")
+            if depth == 0:
+                self._replace(at + 1, "(" + _NOTE_PID[0])
+                self._replace(close, _NOTE_PID[1] + ")")
+                return True
+        return False
+
     def end_transaction(self, commits: bool) -> None:
         kept = self._after_commit if commits else self._after_rollback
         self.values, self._after_commit, self._after_rollback = dict(kept), dict(kept), dict(kept)
@@ -94,9 +131,11 @@ class SettingChanges:
             spelling = tokens.spelling(argument)
             if "\\" not in spelling:
                 name = as_text(tokens.string(argument)).lower()
-            built_in = tokens.word(at - 1) != "." or tokens.name(at - 2) == "pg_catalog"
-            if name in WLM_SETTINGS and built_in:
+            if name in WLM_SETTINGS and self._is_built_in(at):
                 self._replace(argument, f"'{WLM_SETTINGS[name]}'".ljust(len(spelling)))
+        is_parameter = tokens.word(argument) == PARAMETER and tokens.word(after) in (",", ")")
+        if is_parameter and self._is_built_in(at):
+            self.name_parameters.append(argument)
         if tokens.name(at) == "set_config":
             self.names[_CLIENT_NAMES.get(name, name)] = None
 
@@ -111,6 +150,20 @@ class SettingChanges:
             done = end
         pieces.append(source[done:])
         return "".join(pieces).encode("latin-1")
+
+    def setting_parameters(self) -> tuple[int, ...]:
+        """The numbers, from 0, of the parameters that are used as settings' names and no more."""
+        tokens, named = self._tokens, set(self.name_parameters)
+        if not named:
+            return ()
+        uses = {
+            at: tokens.spelling(at) for at, word in enumerate(tokens.words) if word == PARAMETER
+        }
+        spellings = {uses[at] for at in named} - {uses[at] for at in uses if at not in named}
+        return tuple(sorted([int(spelling[1:7]) - 1 for spelling in spellings]))
+
+    def _is_built_in(self, at: int) -> bool:
+        return self._tokens.word(at - 1) != "." or self._tokens.name(at - 2) == "pg_catalog"
 
     def _is_name(self, at: int) -> bool:
         return is_name(self._tokens.word(at)) and self._tokens.word(at) != "to"

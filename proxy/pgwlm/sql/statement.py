@@ -38,6 +38,8 @@ WLM_SETTINGS: Final = {
     "serviceclass": "wlm.svcclass",
 }
 
+CANCELLED_PIDS: Final = "wlm.cancelled"  # where a rewritten pg_cancel_backend notes its argument
+
 ANY_SETTING: Final = "*"
 ALL_NAMES: Final = b"\0"
 
@@ -63,13 +65,15 @@ class Statement:
         self.begins: bool = False  # BEGIN comes before the first statement that needs a slot
         self.ends_transaction: bool = False  # any COMMIT, ROLLBACK [TO], RELEASE or the like
         self.commits: bool = False
-        self.changes_schema: bool = False  # DDL, GRANT, REVOKE, DISCARD, DO or CALL
+        self.controls_transaction: bool = False  # also any BEGIN or SAVEPOINT, or a DO or CALL
+        self.fires_triggers: bool = False  # deferred ones, by COMMIT or SET CONSTRAINTS
+        self.changes_schema: bool = False  # DDL, GRANT, REVOKE, CALL, or a DO that may hold DDL
+        self.cancels: bool = False  # it calls pg_cancel_backend, or prepares a call
         self.sets: tuple[str, ...] = ()  # lower case, as the client names them; or ANY_SETTING
         self.leading_settings: dict[str, str] = {}  # WLM settings set before the work; "" resets
         self.rewritten: bytes | None = None  # the text with WLM settings under their server names
-        self.shows_setting: bool = (
-            False  # a SHOW of a WLM setting, whose column needs its name back
-        )
+        self.shows_setting: bool = False  # SHOW of a WLM setting: its column needs its name back
+        self.setting_parameters: tuple[int, ...] = ()  # those that name a setting, counted from 0
         self.cursor: bytes | None = None  # the one that the first DECLARE, FETCH or MOVE names
         self.with_hold: bool = False
         self.closes: tuple[bytes, ...] = ()  # cursors; or ALL_NAMES
@@ -94,11 +98,15 @@ class Statement:
         twin.begins = self.begins
         twin.ends_transaction = self.ends_transaction
         twin.commits = self.commits
+        twin.controls_transaction = self.controls_transaction
+        twin.fires_triggers = self.fires_triggers
         twin.changes_schema = self.changes_schema
+        twin.cancels = self.cancels
         twin.sets = self.sets
         twin.leading_settings = self.leading_settings
         twin.rewritten = self.rewritten
         twin.shows_setting = self.shows_setting
+        twin.setting_parameters = self.setting_parameters
         twin.cursor = self.cursor
         twin.with_hold = self.with_hold
         twin.closes = self.closes
@@ -113,6 +121,7 @@ def unknown_statement() -> Statement:
     statement.count = 1
     statement.needs_slot = statement.writes = statement.special = True
     statement.may_copy_in = statement.ends_transaction = statement.changes_schema = True
+    statement.controls_transaction = True
     statement.sets = (ANY_SETTING,)
     return statement
 

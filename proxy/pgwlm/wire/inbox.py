@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgwlm.wire.messages import HEADER, MAX_LENGTH, TERMINATE, ProtocolError, int32_at
+from pgwlm.wire.messages import MAX_LENGTH, ProtocolError, int32_at
 
 _NOTHING: Final = b""
 
@@ -34,7 +34,9 @@ class Inbox:
             return True
         if self.size() < wanted:
             return False
-        self._join()
+        self.data = b"".join([self.data[self.at :], *self._later])
+        self.at = self._later_size = 0
+        self._later = []
         return True
 
     def message_size(self, at: int) -> int:
@@ -60,15 +62,3 @@ class Inbox:
             return _NOTHING
         rest, self.rest = self.rest, 0
         return self.take(self.at + rest)
-
-    def ends_with_terminate(self) -> bool:
-        self._join()
-        at = self.rest
-        while at + HEADER < len(self.data):
-            at += max(HEADER, int32_at(self.data, at + 1) + 1)
-        return at + HEADER == len(self.data) and self.data[at] == TERMINATE
-
-    def _join(self) -> None:
-        self.data = b"".join([self.data[self.at :], *self._later])
-        self.at = self._later_size = 0
-        self._later = []

@@ -49,6 +49,7 @@ FAILED_TRANSACTION: Final = 69
 SYNC_MESSAGE: Final = b"S\0\0\0\4"
 FLUSH_MESSAGE: Final = b"H\0\0\0\4"
 TERMINATE_MESSAGE: Final = b"X\0\0\0\4"
+NO_TYPES: Final = b"\0\0"  # of a Parse
 NO_PARAMETERS: Final = b"\0\0\0\0"  # of a Bind: no formats and no values
 
 QUERY_CANCELED: Final = "57014"
@@ -78,7 +79,7 @@ def query(sql: bytes) -> bytes:
     return message(b"Q", sql + b"\0")
 
 
-def parse(name: bytes, sql: bytes, types: bytes = b"\0\0") -> bytes:
+def parse(name: bytes, sql: bytes, types: bytes = NO_TYPES) -> bytes:
     """`types` is the count and the OIDs, as they go on the wire."""
     return message(b"P", name + b"\0" + sql + b"\0" + types)
 
@@ -145,18 +146,20 @@ def row_values(body: bytes) -> list[bytes]:
     return values
 
 
-def bind_parameters(bind_message: bytes) -> bytes | None:
-    """The formats and values of a whole Bind message, for `bind`. None if it is malformed."""
+def bind_offsets(bind_message: bytes) -> list[int]:
+    """Where a Bind's formats start, where each value's length does, and where the values end.
+
+    Empty if the message is malformed.
+    """
     try:
         start = bind_message.index(0, bind_message.index(0, HEADER) + 1) + 1
         at = start + 2 + 2 * int16_at(bind_message, start)
-        count = int16_at(bind_message, at)
-        at += 2
-        for _ in range(count):
-            at += 4 + _value_size(bind_message, at)
+        offsets = [start, at + 2]
+        for _ in range(int16_at(bind_message, at)):
+            offsets.append(offsets[-1] + 4 + _value_size(bind_message, offsets[-1]))
     except (ValueError, IndexError):
-        return None
-    return bind_message[start:at] if at <= len(bind_message) else None
+        return []
+    return offsets if offsets[-1] <= len(bind_message) else []
 
 
 def _value_size(data: bytes, at: int) -> int:

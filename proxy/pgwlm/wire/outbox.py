@@ -46,7 +46,7 @@ class Outbox:
 
     def say(self, message: bytes) -> None:
         """Add a message of the proxy's own, at the next boundary between the server's."""
-        if self._rest and self._rest_passes:
+        if self.is_passing_part():
             self._deferred += message
         else:
             self.send_up_to(self.boundary)
@@ -55,9 +55,12 @@ class Outbox:
     def is_between_messages(self) -> bool:
         return self._rest == 0 and self._missing == 0
 
+    def is_passing_part(self) -> bool:
+        """Whether the client has had the start of a message, and not its end."""
+        return self._rest > 0 and self._rest_passes
+
     def close(self) -> None:
-        """Send what has been passed so far, and nothing after it."""
-        self.send_up_to(self.boundary)
+        """Send nothing more."""
         self.write = discard
 
     def feed(self, data: bytes, reader: Reader) -> None:

@@ -29,6 +29,10 @@ class Entry:
         self.rows = 0
         self.columns = 0
         self.asked_at = asked_at  # no later than its snapshot
+        self.allowed_at = asked_at  # when its role was last known to have the privileges
+
+    def was_allowed(self, now: float) -> None:
+        self.allowed_at = now
 
 
 class Fill:
@@ -67,6 +71,9 @@ class ResultCache:
             return None
         self._entries.move_to_end(key)
         return entry
+
+    def count_hit(self) -> None:
+        self.hits += 1
 
     def find_fill(self, key: bytes, asked_after: float) -> Fill | None:
         fill = self._fills.get(key)

@@ -1,0 +1,84 @@
+"""A logged-in server connection, as a session uses it."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, Protocol
+
+from pgwlm.relay.backend import Backend
+from pgwlm.relay.oversight import Oversight
+from pgwlm.relay.upstream import Upstream
+
+OVERSIGHT_TIMEOUT = 3.0
+
+
+class Host(Protocol):
+    """What a connection needs of the listener."""
+
+    @property
+    def oversight(self) -> Oversight: ...
+
+    @property
+    def upstream(self) -> Upstream: ...
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
+
+
+class BackendSocket:
+    """Implements `ServerSocket`. `tell` calls into the session under its guard."""
+
+    def __init__(self, backend: Backend, host: Host, tell: Callable[..., None]) -> None:
+        self.pid = backend.pid
+        channel = self._channel = backend.channel
+        # A side that has ended already refuses `send` before the session can be told.
+        self.write = channel.write if channel.ended else channel.send
+        self.set_reading = channel.set_reading
+        self.shut = channel.shut
+        self.drop = channel.abort
+        self._backend = backend
+        self._host = host
+        self._tell = tell
+
+    def attach(
+        self,
+        receive: Callable[[bytes], None],
+        writable: Callable[[bool], None],
+        closed: Callable[[], None],
+    ) -> None:
+        self._channel.on_end = lambda _error: self._tell(closed)
+        self._channel.on_writable = partial(self._tell, writable)
+        if unread := self._channel.hand_over(receive):
+            receive(unread)
+        if self._channel.ended:
+            closed()
+
+    def cancel(self, spare_commit: bool, settled: Callable[[], None]) -> None:
+        async def wanted() -> bool:
+            return not (spare_commit and await self._ask(self._host.oversight.awaits_standby))
+
+        async def cancel() -> None:
+            if await self._backend.cancel(wanted):
+                self._tell(settled)
+            else:  # it could still hit whatever this backend runs next
+                self.drop()
+
+        self._host.spawn(cancel())
+
+    def terminate(self, tried: Callable[[bool], None]) -> None:
+        async def terminate() -> None:
+            spared = await self._ask(self._host.oversight.awaits_standby)
+            # Once the backend has gone, its pid may be another's.
+            if not spared and not self._channel.ended:
+                await self._ask(self._host.oversight.terminate)
+            self._tell(tried, spared)
+
+        self._host.spawn(terminate())
+
+    async def _ask(self, question: Callable[[int], Coroutine[Any, Any, bool]]) -> bool:
+        """False where the control connection is slow, or watches another server."""
+        if not self._backend.upstream.is_same_server(self._host.upstream):
+            return False
+        try:
+            return await asyncio.wait_for(question(self.pid), OVERSIGHT_TIMEOUT)
+        except TimeoutError:
+            return False

@@ -1,0 +1,1 @@
+"""The result cache, and which reads it or a replica may answer."""

@@ -1,0 +1,335 @@
+"""Reading a client's messages into requests, and classifying each SQL text among them."""
+
+from typing import Final
+
+from pgwlm.session.prepared import opaque
+from pgwlm.session.request import Batch, Effects, Prepared, Request
+from pgwlm.session.state import SessionState
+from pgwlm.sql.classify import classify
+from pgwlm.sql.lexer import BACKSLASH_ESCAPES
+from pgwlm.sql.statement import MAX_ANALYSED_BYTES, UNKNOWN, WLM_SETTINGS, Statement
+from pgwlm.wire.inbox import Inbox
+from pgwlm.wire.messages import (
+    BIND,
+    CLOSE,
+    COPY_DATA,
+    COPY_DONE,
+    COPY_FAIL,
+    DESCRIBE,
+    EXECUTE,
+    FLUSH,
+    FUNCTION_CALL,
+    HEADER,
+    MAX_NAME,
+    NO_TYPES,
+    PARSE,
+    QUERY,
+    SYNC,
+    TERMINATE,
+    bind_offsets,
+)
+
+MAX_HELD: Final = 256 << 10  # messages that ask for no answer yet are forwarded past this
+_HEAD: Final = 4096  # how much of a message too long to analyse is read, for its names
+_PORTAL: Final = 80
+_UNNAMED: Final = b""
+_FUNCTION_CALL: Final = opaque("call")
+
+
+class RequestReader:
+    def __init__(self, state: SessionState) -> None:
+        self.inbox = Inbox()
+        self.batch = Batch()
+        self.terminated = False  # nothing more of the client's is to run
+        self.shows_settings = False  # it has sent a SHOW whose column needs its name back
+        self.rest_is_dropped = False  # of the message that `inbox.rest` belongs to
+        self._state = state
+        self._request = Request(self.batch)
+        self._just_bound: bytes | None = None
+        self._replacement: bytes | None = None  # for a message that can't pass as it is
+        self._prepares_cancel = False
+
+    def next_batch(self) -> None:
+        self.batch = Batch()
+        self._request = Request(self.batch)
+
+    def reopen_batch(self) -> None:
+        """Its Sync reached the server during a COPY, which ignores it."""
+        self.batch.closed = False
+
+    def stop(self) -> None:
+        self.terminated = True
+        self.inbox = Inbox()
+
+    def read(self, replies_are_due: bool) -> Request | None:
+        """The next request, once it is complete."""
+        if self._request.complete:
+            self._request = Request(self.batch)
+        self._read(self._request, replies_are_due)
+        return self._request if self._request.complete else None
+
+    def drop_rest(self) -> None:
+        self.rest_is_dropped = True
+
+    def skip_batch(self) -> bool:
+        """Drop messages up to the Sync, as the server does after an error. True once it came."""
+        inbox, batch = self.inbox, self.batch
+        while not (batch.closed or self.terminated or inbox.rest) and inbox.gather(HEADER):
+            tag = inbox.data[inbox.at]
+            inbox.take(inbox.at + inbox.message_size(inbox.at))
+            self.rest_is_dropped = True
+            batch.closed, self.terminated = tag == SYNC, tag == TERMINATE
+        return batch.closed
+
+    def read_copy_data(self) -> tuple[bytes, bool]:
+        """The next run of messages for a COPY FROM STDIN, and whether it ends the COPY."""
+        inbox = self.inbox
+        self.rest_is_dropped = False
+        while inbox.gather(HEADER):
+            data, at = inbox.data, inbox.at
+            last = len(data) - HEADER
+            while at <= last and data[at] == COPY_DATA:
+                at += inbox.message_size(at)
+            if at > inbox.at:
+                return inbox.take(at), False
+            size = inbox.message_size(at)
+            message = inbox.take(at + size)
+            # The server would ignore these, unless an error has just ended the COPY: then a Sync
+            # would get a ReadyForQuery that the proxy couldn't know to expect.
+            if size != HEADER or data[at] not in (SYNC, FLUSH):
+                return message, True
+        return b"", False
+
+    def _read(self, request: Request, replies_are_due: bool) -> None:
+        inbox = self.inbox
+        at = inbox.at
+        while not (self.batch.closed or request.may_copy_in or self.terminated):
+            data = inbox.data
+            available = len(data) - at
+            size = inbox.message_size(at) if available >= HEADER else HEADER
+            tag = data[at] if available else 0
+            ignored = tag in (COPY_DATA, COPY_DONE, COPY_FAIL)  # by the server too, outside a COPY
+            whole = size <= MAX_ANALYSED_BYTES and not ignored
+            wanted = size if whole else min(size, _HEAD)
+            if available < wanted:
+                self._hold(request, at)
+                if not inbox.gather(wanted):
+                    return
+                at = inbox.at
+                continue
+            if ignored or tag in (QUERY, FUNCTION_CALL, TERMINATE):
+                self._hold(request, at)
+                if request.parts or (replies_are_due and not ignored):
+                    # After an error the server skips a Query, so its fate must be known first.
+                    request.complete = bool(request.parts)
+                    return
+                at = inbox.at
+                if ignored or tag == TERMINATE:
+                    self.terminated = tag == TERMINATE
+                    self.rest_is_dropped = True
+                    inbox.take(at + size)
+                    if inbox.rest:
+                        return
+                    at = inbox.at
+                    continue
+            self.batch.started = True
+            if tag in (QUERY, PARSE, BIND):
+                self._read_statement(request, tag, data, at, at + wanted, whole)
+            else:
+                self._read_other(request, tag, data, at + HEADER, at + wanted)
+            if self._replacement is None:
+                at += size
+            else:
+                self._hold(request, at)
+                inbox.take(inbox.at + size)
+                request.parts.append(self._replacement)
+                request.size += size
+                self._replacement, at = None, inbox.at
+            if not whole or request.size + at - inbox.at > MAX_HELD:
+                self.rest_is_dropped = False
+                request.complete = True
+                break
+        self._hold(request, at)
+
+    def _hold(self, request: Request, end: int) -> None:
+        if end > self.inbox.at:
+            run = self.inbox.take(end)
+            request.parts.append(run)
+            request.size += len(run)
+
+    def _read_statement(
+        self, request: Request, tag: int, data: bytes, at: int, end: int, whole: bool
+    ) -> None:
+        body = at + HEADER
+        if tag == QUERY:
+            prepared = self._analyse(request, at, None, data[body : end - 1], NO_TYPES, whole)
+            self._run_simple(request, prepared)
+            return
+        name_end = _string_end(data, body, end)
+        name = _name(data, body, name_end)
+        request.replies += 1
+        if tag == BIND:
+            self._bind(request, name, data, name_end + 1, end, data[at:end] if whole else b"")
+            return
+        text_end = _string_end(data, name_end + 1, end)
+        text, types = data[name_end + 1 : text_end], data[text_end + 1 : end]
+        prepared = self._analyse(request, at, name, text, types, whole and text_end < end)
+        self._state.prepared.parse(name, prepared)
+        request.repeatable = request.repeatable and request.work is None
+
+    def _read_other(self, request: Request, tag: int, data: bytes, body: int, end: int) -> None:
+        if tag == EXECUTE:
+            self._execute(request, _name(data, body, _string_end(data, body, end)))
+        elif tag == DESCRIBE:
+            request.replies += 1
+        elif tag == FUNCTION_CALL:
+            self._run_simple(request, _FUNCTION_CALL)
+        elif tag == CLOSE and end > body:
+            name = _name(data, body + 1, _string_end(data, body + 1, end))
+            if data[body] == _PORTAL:
+                self._state.prepared.close_portal(name)
+                self._effects().closes.add(name)
+            else:
+                self._state.prepared.deallocate(name)
+            request.replies += 1
+            request.repeatable = request.repeatable and request.work is None
+        else:
+            self.batch.closed = tag == SYNC
+            request.complete = True
+
+    def _analyse(
+        self, request: Request, at: int, name: bytes | None, text: bytes, types: bytes, whole: bool
+    ) -> Prepared:
+        state = self._state
+        statement = classify(text, state.dialect) if whole else UNKNOWN
+        if whole and state.encoding != "utf-8":
+            statement = _relabelled(statement, text, state.dialect, state.encoding)
+        prepared = Prepared(statement, text, types, state.version)
+        if statement.special and (statement.rewritten is not None or statement.system_names):
+            self.shows_settings = self.shows_settings or statement.shows_setting
+            self._replacement = prepared.message(name, prepared.server_text())
+            if statement.system_names:
+                index = len(request.parts) + int(at > self.inbox.at)
+                request.rewritable = request.rewritable or []
+                request.rewritable.append((index, name, prepared))
+        return prepared
+
+    def _run_simple(self, request: Request, prepared: Prepared) -> None:
+        self.batch.closed = self.batch.simple = request.complete = request.runs = True
+        self._will_start(request, prepared)
+        self._will_run(request, prepared)
+
+    def _bind(
+        self, request: Request, portal: bytes, data: bytes, at: int, end: int, message: bytes
+    ) -> None:
+        prepared = self._state.prepared.bind(portal, _name(data, at, _string_end(data, at, end)))
+        if message and prepared.statement.setting_parameters:
+            message = self._replacement = _with_server_names(message, prepared.statement)
+        self._just_bound = portal
+        request.runs = True
+        if request.work is None and prepared.statement.needs_slot:
+            request.cursor, request.bind = portal, message
+        self._will_start(request, prepared)
+
+    def _execute(self, request: Request, portal: bytes) -> None:
+        prepared = self._state.prepared.portal(portal)
+        if not request.runs or self._just_bound != portal:
+            if request.work is None and prepared.statement.needs_slot:
+                request.cursor, request.resumes, request.repeatable = portal, True, False
+            self._will_start(request, prepared)
+        self._just_bound = None
+        request.replies += 1
+        request.runs = request.complete = True
+        request.may_copy_in = prepared.statement.may_copy_in
+        self._will_run(request, prepared)
+
+    def _will_start(self, request: Request, prepared: Prepared) -> None:
+        statement, batch = prepared.statement, self.batch
+        if statement.tags and request.work is None:
+            batch.tags = statement.tags
+        if statement.special:
+            request.reads_system_tables |= bool(statement.system_names)
+            if request.work is None:
+                self._effects().labels.update(statement.leading_settings)
+                if statement.cursor is not None:
+                    request.cursor, request.resumes = statement.cursor, statement.kind == "fetch"
+        if statement.needs_slot:
+            batch.writes = batch.writes or statement.writes
+            if request.work is None:
+                request.work = prepared
+            else:
+                request.merged = _merge(request.merged, request.work.statement, statement)
+
+    def _will_run(self, request: Request, prepared: Prepared) -> None:
+        statement = prepared.statement
+        self.batch.statements += statement.count
+        if self._prepares_cancel and statement.kind in ("execute", "fetch"):
+            self._effects().cancels = True
+        if not statement.special:
+            return
+        effects = self._effects()
+        effects.begins |= statement.begins and (self.batch.simple or request.work is None)
+        effects.ends_transaction |= statement.ends_transaction
+        effects.commits |= statement.commits
+        effects.controls_transaction |= statement.controls_transaction
+        effects.changes_schema |= statement.changes_schema
+        effects.cancels |= statement.cancels
+        self._prepares_cancel |= statement.cancels
+        effects.sets.update(statement.sets)
+        effects.closes.update(statement.closes)
+        if statement.fires_triggers:
+            request.commit = prepared
+        for name in statement.deallocates:
+            self._state.prepared.deallocate(name)
+
+    def _effects(self) -> Effects:
+        effects = self.batch.effects
+        if effects is None:
+            effects = self.batch.effects = Effects()
+        return effects
+
+
+def _merge(merged: Statement | None, first: Statement, statement: Statement) -> Statement:
+    if merged is None:
+        merged = first.copy()
+        merged.read = merged.explainable = False
+    merged.count += statement.count
+    merged.fingerprint = (merged.fingerprint * 31 + statement.fingerprint) % (1 << 61)
+    merged.writes = merged.writes or statement.writes
+    merged.light = merged.light and statement.light
+    merged.spared = merged.spared and statement.spared
+    return merged
+
+
+def _relabelled(statement: Statement, text: bytes, dialect: int, encoding: str) -> Statement:
+    """With its labels read in the client's encoding. The classifier assumes UTF-8."""
+    if text.isascii() or not (statement.leading_settings or b"/*" in text or b"--" in text):
+        return statement
+    in_utf8 = classify(text.decode(encoding, "replace").encode(), dialect & BACKSLASH_ESCAPES)
+    statement = statement.copy()  # the classifier's own is shared with other sessions
+    statement.tags = in_utf8.tags
+    statement.leading_settings = in_utf8.leading_settings
+    return statement
+
+
+def _with_server_names(bind: bytes, statement: Statement) -> bytes:
+    """For set_config($1, ...) and the like. A WLM setting's two names have one length."""
+    offsets = bind_offsets(bind)
+    for number in statement.setting_parameters:
+        if 0 <= number < len(offsets) - 2:
+            start, end = offsets[number + 1] + 4, offsets[number + 2]
+            stored = WLM_SETTINGS.get(bind[start:end].lower().decode("latin-1"))
+            if stored is not None:
+                bind = bind[:start] + stored.encode() + bind[end:]
+    return bind
+
+
+def _string_end(data: bytes, at: int, end: int) -> int:
+    if at < end and data[at] == 0:
+        return at
+    found = data.find(0, at, end)
+    return end if found < 0 else found
+
+
+def _name(data: bytes, start: int, end: int) -> bytes:
+    return data[start : min(end, start + MAX_NAME)] if end > start else _UNNAMED

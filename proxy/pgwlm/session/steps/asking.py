@@ -1,0 +1,137 @@
+"""Running the proxy's own SQL on a backend, unseen by the client.
+
+It goes by the extended protocol, under names of its own and with a Sync of its own. That leaves the
+client's unnamed statement and portal alone, and takes no snapshot.
+"""
+
+from typing import Final
+
+from pgwlm.session.backend import ASKING, OPEN, Answer, Backend
+from pgwlm.session.frontend import Frontend
+from pgwlm.session.request import Batch
+from pgwlm.session.shared import Shared
+from pgwlm.session.state import SessionState
+from pgwlm.session.waiting import EVENT, Step, Waker
+from pgwlm.wire import messages
+from pgwlm.wire.messages import FAILED_TRANSACTION, IDLE, NO_PARAMETERS, NO_TYPES, SYNC_MESSAGE
+
+PLANNED: Final = b"_pgwlm_plan"  # a client's statement, prepared only to be explained
+_NAME: Final = b"_pgwlm"
+_CLEAR: Final = messages.close_portal(_NAME) + messages.close_statement(_NAME)
+END: Final = _CLEAR + messages.close_statement(PLANNED) + SYNC_MESSAGE
+
+# Fails the transaction, like any error would. The server's log shows the text.
+FAIL: Final = messages.parse(_NAME, b"pgwlm refused the statement") + SYNC_MESSAGE
+
+
+class Context:
+    """What a step may use of its session."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        state: SessionState,
+        frontend: Frontend,
+        backend: Backend,
+        waker: Waker,
+    ) -> None:
+        self.shared = shared
+        self.manager = shared.manager
+        self.state = state
+        self.frontend = frontend
+        self.backend = backend  # the client's own
+        self.waker = waker
+        self.clock = shared.clock
+
+    def is_autocommit(self, batch: Batch) -> bool:
+        """Whether the batch is whole, none of it has run, and no transaction is open."""
+        return self.backend.status == IDLE and batch.closed and not self.backend.executed
+
+    def will_roll_back(self, batch: Batch) -> bool:
+        """Whether the batch is in a transaction of the client's, and does not end that."""
+        effects = batch.effects
+        if self.backend.wrapped or (effects is not None and effects.ends_transaction):
+            return False
+        return self.backend.status != IDLE or (effects is not None and effects.begins)
+
+    def decode(self, value: bytes) -> str:
+        return value.decode(self.state.encoding, "replace")
+
+
+def statement(sql: bytes, types: bytes = NO_TYPES, parameters: bytes = NO_PARAMETERS) -> bytes:
+    """The messages that run one statement. Join several, and follow them with END."""
+    run = messages.bind(_NAME, _NAME, parameters) + messages.execute(_NAME)
+    return _CLEAR + messages.parse(_NAME, sql, types) + run
+
+
+BEGIN: Final = statement(b"BEGIN")
+COMMIT: Final = statement(b"COMMIT")
+ROLLBACK: Final = statement(b"ROLLBACK")
+_BEGIN_READING: Final = statement(b"BEGIN ISOLATION LEVEL READ COMMITTED")
+_SAVEPOINT: Final = statement(b"SAVEPOINT _pgwlm")
+_UNDO: Final = statement(b"ROLLBACK TO _pgwlm")
+_RELEASE: Final = statement(b"RELEASE _pgwlm")
+_ISOLATION: Final = statement(b"SHOW transaction_isolation")
+# Even for an EXPLAIN, JIT loads LLVM.
+_BOUNDS: Final = statement(
+    b"SELECT pg_catalog.set_config('transaction_read_only', 'on', true),"
+    b" pg_catalog.set_config('lock_timeout', '100ms', true),"
+    b" pg_catalog.set_config('statement_timeout', '1s', true),"
+    b" pg_catalog.set_config('jit', 'off', true)"
+)
+
+
+def ask(backend: Backend, request: bytes, wraps: bool = False) -> Step[Answer]:
+    answer = backend.ask(request, wraps)
+    while backend.state == ASKING:
+        yield EVENT
+    return answer
+
+
+def guarded(backend: Backend, statements: bytes) -> Step[Answer]:
+    """For SET and SHOW. An error leaves the client's transaction as it was."""
+    if backend.status == IDLE:
+        return (yield from ask(backend, statements + END))
+    answer = yield from ask(backend, _SAVEPOINT + statements + _RELEASE + END)
+    if backend.status == FAILED_TRANSACTION:
+        yield from ask(backend, _UNDO + _RELEASE + END)
+    return answer
+
+
+def question(context: Context, batch: Batch, statements: bytes) -> Step[list[list[bytes]] | None]:
+    """The rows of queries that the client must be unable to observe, or None if they can't be had.
+
+    Every plan and catalog check goes through here. It runs read-only, briefly, and is rolled back.
+    """
+    backend = context.backend
+    if not backend.can_ask():
+        return None
+    if backend.state == OPEN:  # the client's Parse has begun a transaction
+        yield from ask(backend, SYNC_MESSAGE)
+    if backend.status == IDLE:
+        # It ends with a COMMIT of nothing, so that the server's count of rollbacks stays true.
+        opening, closing, recovery = _BEGIN_READING + _SAVEPOINT, COMMIT, ROLLBACK
+    elif (yield from _may_take_snapshot(context, batch)):
+        context.state.took_snapshot()
+        opening, closing, recovery = _SAVEPOINT, _RELEASE, _UNDO + _RELEASE
+    else:
+        return None
+    status = backend.status
+    answer = yield from ask(backend, opening + _BOUNDS + statements + _UNDO + closing + END)
+    if answer.error is None:
+        return answer.rows[1:]
+    for _ in range(3):  # a stray cancel or a very short timeout can hit this too
+        if backend.status != status:
+            yield from ask(backend, recovery + END)
+    return None
+
+
+def _may_take_snapshot(context: Context, batch: Batch) -> Step[bool]:
+    """The first one fixes what a REPEATABLE READ transaction sees, and bars SET TRANSACTION."""
+    if context.state.has_snapshot:
+        return True
+    effects = batch.effects
+    if effects is not None and (effects.sets or effects.controls_transaction):
+        return False
+    shown = yield from guarded(context.backend, _ISOLATION)
+    return shown.error is None and shown.rows[0][0].startswith(b"read ")

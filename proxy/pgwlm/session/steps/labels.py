@@ -1,0 +1,44 @@
+"""Reading the settings that routing depends on, which the server keeps as custom parameters."""
+
+from typing import Final
+
+from pgwlm.session.state import LABELS
+from pgwlm.session.steps.asking import Context, ask, guarded, statement
+from pgwlm.session.waiting import Step
+from pgwlm.sql.statement import CANCELLED_PIDS, WLM_SETTINGS
+from pgwlm.wire import messages
+
+_READ_BACK: Final = b"".join([statement(f"SHOW {name}".encode()) for name in LABELS])
+
+# RESET defines a custom parameter, and keeps any default that the role or the client gave it.
+_DEFINE_AND_SHOW: Final = "".join(
+    [f"RESET {name};" for name in [*WLM_SETTINGS.values(), CANCELLED_PIDS]]
+    + [f"SHOW {name};" for name in LABELS]
+)
+_OWN_ROLES: Final = """
+WITH RECURSIVE held(id) AS (
+    SELECT oid FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) SESSION_USER
+    UNION SELECT roleid FROM pg_catalog.pg_auth_members, held WHERE member OPERATOR(pg_catalog.=) id
+) SELECT pg_catalog.pg_get_userbyid(id) FROM held"""
+
+
+def read_at_login(context: Context) -> Step[None]:
+    """A simple Query is safe here, as the client has prepared nothing yet."""
+    known = context.manager.knows_roles_of(context.state.login, context.clock())
+    sql = _DEFINE_AND_SHOW + ("" if known else _OWN_ROLES)
+    answer = yield from ask(context.backend, messages.query(sql.encode()))
+    context.state.load_labels(answer.rows)
+
+
+def read_back(context: Context) -> Step[None]:
+    """This fails part-way if the client's encoding cannot spell one of the values."""
+    answer = yield from guarded(context.backend, _READ_BACK)
+    context.state.load_labels(answer.rows)
+
+
+def client_column_name(row_description: bytes) -> bytes | None:
+    """Give SHOW's column the name that the client asked for."""
+    for name, stored in WLM_SETTINGS.items():
+        if row_description.startswith(stored.encode() + b"\0", messages.HEADER + 2):
+            return row_description.replace(stored.encode(), name.encode(), 1)
+    return None

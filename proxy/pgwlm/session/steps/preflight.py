@@ -1,0 +1,93 @@
+"""What is done on a client's backend after admission, before its request is forwarded.
+
+Usually that is nothing, so each step first says whether it has anything to do. The query is None
+for a request that needs no slot of its own.
+"""
+
+from typing import Final
+
+from pgwlm.session.request import Request
+from pgwlm.session.steps import plan, purity, system_tables
+from pgwlm.session.steps.asking import BEGIN, END, Context, ask
+from pgwlm.session.steps.queue_settings import QueueSettings
+from pgwlm.session.waiting import Step
+from pgwlm.sql.statement import EFFECT_FREE
+from pgwlm.wlm.query import NO_MARK, RUNNING, Query, Verdict
+
+_RETURN_ROWS: Final = ("select", "copy_to", "execute")
+_MAY_RETURN_ROWS: Final = ("insert", "update", "delete", "merge")
+
+
+class Preflight:
+    def __init__(self, context: Context) -> None:
+        self.queue_settings = QueueSettings(context)
+        self._context = context
+
+    def steps(self, request: Request, query: Query | None) -> Step[Verdict | None] | None:
+        """They may refuse the request."""
+        step = self._next(request, query, 0)
+        system = request.reads_system_tables or request.rewritable is not None
+        wraps = query is not None and _needs_wrapping(self._context, request, query)
+        return self._run(request, query, step) if step is not None or system or wraps else None
+
+    def _next(
+        self, request: Request, query: Query | None, done: int
+    ) -> tuple[int, Step[None]] | None:
+        context = self._context
+        if done < 1 and (step := self.queue_settings.step(request, query)) is not None:
+            return 1, step
+        if query is None or query.state != RUNNING:
+            return None
+        asks = done < 2 and _needs_purity(context, query)
+        if asks and (step := purity.step(context, request, query)) is not None:
+            return 2, step
+        if done < 3 and (step := plan.step(context, request, query)) is not None:
+            return 3, step
+        return None
+
+    def _run(
+        self, request: Request, query: Query | None, step: tuple[int, Step[None]] | None
+    ) -> Step[Verdict | None]:
+        context, store = self._context, self._context.shared.system_tables
+        while step is not None:
+            yield from step[1]
+            step = self._next(request, query, step[0])
+        if store is not None and (request.reads_system_tables or request.rewritable is not None):
+            refusal = yield from system_tables.prepare(context, request, store)
+            if refusal is not None:
+                return refusal
+        if (
+            query is not None
+            and query.state == RUNNING
+            and _needs_wrapping(context, request, query)
+        ):
+            yield from ask(context.backend, BEGIN + END, True)
+        return None
+
+
+def _needs_purity(context: Context, query: Query) -> bool:
+    assert query.rules is not None
+    assert query.home is not None
+    if query.statement.light and context.shared.detours:
+        return True  # it is light by its names, and a function of the user's may bear one of them
+    return query.may_restart or (query.rules.needs_purity and not query.home.observe)
+
+
+def _needs_wrapping(context: Context, request: Request, query: Query) -> bool:
+    """Whether it could commit before a rule on the size of its result had stopped it.
+
+    Such a batch runs in a transaction of the proxy's, which commits only once the result is whole.
+    """
+    rules, statement, effects = query.rules, query.statement, request.batch.effects
+    if rules is None or not rules.needs_purity or query.purity >= EFFECT_FREE:
+        return False
+    if query.home is None or query.home.observe or not context.is_autocommit(request.batch):
+        return False
+    if effects is not None and effects.controls_transaction:
+        return False
+    returns = statement.kind in _MAY_RETURN_ROWS and b"returning" in query.text.lower()
+    # A string of several statements is one transaction already. A pipeline is less strictly so.
+    several = statement.count > 1 and request.batch.simple
+    lone = request.batch.statements == 1 and (returns or statement.kind in _RETURN_ROWS)
+    may_wrap = several or lone or (request.merged is not None and not request.batch.writes)
+    return may_wrap and rules.may_abort_result(NO_MARK, NO_MARK, NO_MARK)

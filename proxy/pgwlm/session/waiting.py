@@ -1,0 +1,64 @@
+"""The one way to wait: a generator that is resumed whenever something happens to its session.
+
+It yields the most seconds that may pass until then, or EVENT, and checks its own condition again.
+"""
+
+from collections.abc import Callable, Generator
+from typing import Final, TypeVar
+
+from pgwlm.session.link import Link
+from pgwlm.wlm.query import NEVER
+
+EVENT: Final = 0.0
+
+T = TypeVar("T")
+Step = Generator[float, None, T]
+
+
+class Waker:
+    def __init__(self, link: Link, clock: Callable[[], float], proceed: Callable[[], None]) -> None:
+        self.link = link
+        self.clock = clock
+        self.proceed = proceed  # only for events that the relay reports on the session's own stack
+        self._is_soon = False
+        self._due = NEVER
+
+    def soon(self) -> None:
+        """Never at once, so that one session's fault cannot come out of another's call."""
+        if not self._is_soon:
+            self._is_soon = True
+            self.link.call_later(0, self._ring_soon)
+
+    def resume(self, step: Step[None]) -> bool:
+        """Returns whether the step still waits."""
+        seconds = next(step, None)
+        if seconds and self.clock() + seconds < self._due:
+            due = self._due = self.clock() + seconds
+            self.link.call_later(seconds, lambda: self._ring(due))
+        return seconds is not None
+
+    def sleep(self, seconds: float) -> Step[None]:
+        until = self.clock() + seconds
+        while (left := until - self.clock()) > 0:
+            yield max(left, 0.001)
+
+    def until_called(self, start: Callable[[Callable[[], None]], None]) -> Step[None]:
+        """For work outside the session, which `start` begins and gives a callback."""
+        done: list[bool] = []
+
+        def finished() -> None:
+            done.append(True)
+            self.soon()
+
+        start(finished)
+        while not done:
+            yield EVENT
+
+    def _ring_soon(self) -> None:
+        self._is_soon = False
+        self.proceed()
+
+    def _ring(self, due: float) -> None:
+        if due == self._due:
+            self._due = NEVER
+            self.proceed()
