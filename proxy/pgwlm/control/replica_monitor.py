@@ -1,10 +1,14 @@
 """Samples the statements that run on replicas, so that every rule holds there too."""
 
 import asyncio
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import Final
 
 from pgwlm.control.channel import Channel
+from pgwlm.control.connect import FAILURES
 from pgwlm.control.facts import find_access, read_facts
 from pgwlm.control.reconnect import reconnecting
 from pgwlm.control.sampler import FAST_INTERVAL, Sampler
@@ -12,6 +16,11 @@ from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.policy.url import format_url, parse_url, place, servers
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.scaling import Replica
+
+log = logging.getLogger(__name__)
+
+_WRITTEN: Final = "SELECT pg_current_wal_insert_lsn(), system_identifier FROM pg_control_system()"
+_REPLAYED: Final = "SELECT pg_last_wal_replay_lsn(), system_identifier FROM pg_control_system()"
 
 
 async def watch_replicas(manager: WorkloadManager) -> None:
@@ -43,6 +52,12 @@ async def _watch(manager: WorkloadManager, replica: Replica, connected: Callable
         sampler.access = await find_access(channel, facts)
         sampler.cores = facts.cores(manager.settings.cores, None)
         sources = metric_sources(sampler.access)
+        if obstacle := await _obstacle(channel, manager.settings.upstream):
+            log.warning(
+                "replica %s will take no statements, because %s. pgwlm needs the WAL positions of a"
+                " primary and its streaming replica to keep reads current. Remove --replica.",
+                *(place(servers(replica.url)[0]), obstacle),
+            )
         connected()
         checked = None
         while True:
@@ -55,6 +70,24 @@ async def _watch(manager: WorkloadManager, replica: Replica, connected: Callable
     finally:
         replica.sampled = False
         channel.close()
+
+
+async def _obstacle(replica: Channel, upstream_url: str) -> str:
+    """Sessions make the same comparison for each statement, and just stay on the primary."""
+    replayed = await replica.fetch_if_able(_REPLAYED)
+    if not replayed or replayed[0][0] is None:
+        return "it reports no WAL position, as on Aurora or on a server that is no standby"
+    with suppress(*FAILURES):  # the monitor says so
+        primary = await Channel.open(upstream_url)
+        try:
+            written = await primary.fetch_if_able(_WRITTEN)
+        finally:
+            primary.close()
+        if not written:
+            return "the upstream reports no WAL position, as on Aurora or on a standby"
+        if written[0][1] != replayed[0][1]:
+            return "it is a copy of another server than the upstream"
+    return ""
 
 
 def _control_url(replica_url: str, upstream_url: str) -> str:
