@@ -152,3 +152,25 @@ def test_a_query_past_its_time_may_run_on_for_the_cache(db, proxy):
         assert p.running("q") == 1
     assert client.execute(COUNT).fetchone() == (1,)
     assert hits(p) == 1
+
+
+def test_a_revoke_that_goes_straight_to_the_server_ends_the_hits(db, proxy, table):
+    client = proxy('[[queue]]\nname = "q"\ncache_max_time = "1h"\n').wire()
+    assert client.query("SELECT n FROM t").error is None
+    db.execute("REVOKE ALL ON t FROM PUBLIC")
+    wait_until(lambda: client.query("SELECT n FROM t").sqlstate == "42501")
+
+
+def test_a_write_by_a_function_with_a_built_in_name_is_seen_and_a_reset_costs_no_hit(
+    db, proxy, table
+):
+    db.execute("CREATE FUNCTION sign(text) RETURNS void LANGUAGE sql AS 'INSERT INTO t VALUES (1)'")
+    p = proxy('[[queue]]\nname = "q"\ncache_max_time = "1h"\n')
+    client, pooled = p.wire(), p.wire()
+    p.wait_for_log("history is not being stored")
+    for between in ("SELECT 1", "SELECT 1", "SELECT sign('a'::text)"):
+        assert client.query("SELECT count(*) FROM t").rows == [("0",)]
+        pooled.query("DISCARD ALL")
+        client.query(between)
+    assert client.query("SELECT count(*) FROM t").rows == [("1",)]
+    assert p.metric("pgwlm_cache_hits_total") == 2
