@@ -193,9 +193,11 @@ def test_observe_mode_says_what_would_have_happened(proxy, gate):
 
 def test_a_tag_is_guarded_wherever_it_is_quoted(proxy, gate):
     p = proxy(POLICY, "--observe")
-    gate.hold(p.connect(), f"/* priority='classified', user='password=hunter2' */ {gate.sql}")
+    gate.hold(
+        p.connect(), f"/* wlm_query_slot_count='classified', user='password=hunter2' */ {gate.sql}"
+    )
     seen = json.dumps(state(p))
-    assert 'priority \\"classified\\" is not a number' in seen
+    assert 'wlm_query_slot_count \\"classified\\" is not a number' in seen
     assert "hunter2" not in seen
     assert "classified" not in json.dumps(state(p, headers={}))
 

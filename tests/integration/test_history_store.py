@@ -266,7 +266,7 @@ def test_a_live_row_is_written_once_and_yet_stays_current(db, install, recorder,
 
     [first], [second] = written(), written()
     assert first[0] == second[0] and first[1] < second[1] and first[2] < second[2]
-    r.client.query.rows = 1
+    r.client.query.run.rows = 1
     assert written()[0][3] == "Returning"
     db.execute("DELETE FROM wlm.live_queries")  # as another proxy does after a long silence
     written()

@@ -258,7 +258,7 @@ def converse(script):
     for link in world.links:
         link.server_closed()
     queues = [*world.manager.queues.values(), world.manager.lane]
-    assert not any(queue.in_use or queue.waiting or queue.line.size for queue in queues)
+    assert not any(queue.in_use or queue.waiting for queue in queues)
     assert not (world.manager.live or world.manager.clients)
 
 

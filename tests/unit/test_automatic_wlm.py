@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from pgwlm.wlm.predictor import GENERATION
+from pgwlm.wlm.auto.predictor import GENERATION
 from pgwlm.wlm.query import COMPLETED
 from tests.unit.virtual_server import VirtualServer, ended
 
@@ -287,7 +287,7 @@ def test_a_statement_that_spills_gets_more_memory_and_keeps_it():
         measured = {"query_temp_blocks_to_disk": float(spilled)}
         server.manager.apply_sample(query, query.attempt, measured, 1.0, server.now)
         server.run_until(lambda: job.ended_at)
-        return query.memory >> 20
+        return query.run.memory >> 20
 
     assert [budget(spilled) for spilled in (9, 9, 0, 0, 9, 9, 9)] == [
         64,
@@ -299,7 +299,7 @@ def test_a_statement_that_spills_gets_more_memory_and_keeps_it():
         512,
     ]
     together = [server.submit("sort", 1) for _ in range(8)]
-    assert sum(job.query.memory for job in together) == 1 << 30
+    assert sum(job.query.run.memory for job in together) == 1 << 30
 
 
 def test_the_predictor_forgets_the_fingerprints_that_it_does_not_see():

@@ -12,14 +12,17 @@ from pgwlm.web.history import STEP_SECONDS, STEPS, History, Point, quantile
 from pgwlm.web.locks import victims_by_holder
 from pgwlm.web.metrics import Metrics
 from pgwlm.web.usage import WINDOW_SECONDS, Usage, Who
-from pgwlm.wlm.histogram import Histogram
-from pgwlm.wlm.query import RUNNING, WAITING, Client, Owner, Query
-from pgwlm.wlm.queue import QueueState
+from pgwlm.wlm.query import Client, Owner, Query
+from pgwlm.wlm.queues.histogram import Histogram
+from pgwlm.wlm.queues.queue import QueueState
+from pgwlm.wlm.queues.router import UNROUTED, Route
+from pgwlm.wlm.ticket import RUNNING, WAITING, Ticket
 
 
 def statement(pid=1, user="ann", state=RUNNING, blocked_by=()):
     query = Query(Client(Owner(), pid, user, "db", ""), Statement(), b"", 0.0)
-    query.state, query.blocked_by, query.queue_name = state, blocked_by, "q"
+    query.assign(Route(UNROUTED.routes, QueueState(Queue("q"), 6, False), ""), 1.0)
+    query.ticket, query.run.blocked_by = Ticket(state), blocked_by
     return query
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from pgwlm.control.fleet import notice
 from pgwlm.wlm import interventions
-from pgwlm.wlm.fleet import Fleet, Report, is_news, of_absent
-from pgwlm.wlm.sharing import Share
+from pgwlm.wlm.fleet.member import Fleet, Report, is_news, of_absent
+from pgwlm.wlm.fleet.sharing import Share
 from tests.unit.virtual_server import STEP, VirtualServer, ended
 
 WRITE = "UPDATE t SET n = 1"  # never takes the short lane

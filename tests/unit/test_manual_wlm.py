@@ -4,7 +4,8 @@ import pytest
 
 from pgwlm.sql.classify import classify
 from pgwlm.sql.statement import USER_FUNCTION
-from pgwlm.wlm.router import Identity, Router
+from pgwlm.wlm.queues.router import Router
+from pgwlm.wlm.queues.selectors import Identity
 from tests.unit.policies import policy, rule
 from tests.unit.virtual_server import VirtualServer
 
@@ -27,7 +28,7 @@ def running(jobs):
 
 def routed(document, roles=(), label="", superuser=False):
     who = Identity(frozenset(roles), superuser, query_group=label)
-    return Router(policy(document)).route(who, classify(b"TABLE t"), b"TABLE t").queue_name
+    return Router(policy(document)).route(who, classify(b"TABLE t"), b"TABLE t").queue.name
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_a_slot_count_takes_slots_and_their_memory_and_is_not_overtaken():
     wide = sleeper(server, settings=three)
     narrow = [sleeper(server) for _ in range(2)]
     second_wide, last = sleeper(server, settings=three), sleeper(server)
-    assert [job.query.memory // GB for job in (wide, *narrow)] == [30, 10, 10]
+    assert [job.query.run.memory // GB for job in (wide, *narrow)] == [30, 10, 10]
     narrow[0].end()
     assert second_wide.waiting and last.waiting
     wide.end()
@@ -89,8 +90,8 @@ def test_a_resize_adds_a_slot_only_when_its_memory_is_free():
         started.append(len(running(new)))
         server.check_books()
     assert started == [0, 0, 1, 2, 3]
-    assert {job.query.memory // GB for job in old} == {10}
-    assert {job.query.memory // GB for job in running(new)} == {20}
+    assert {job.query.run.memory // GB for job in old} == {10}
+    assert {job.query.run.memory // GB for job in running(new)} == {20}
 
 
 def test_more_slots_in_the_same_memory_wait_for_it():
@@ -112,7 +113,7 @@ def test_only_unassigned_memory_is_lent_to_a_statement_that_spilled(percent, bud
     server.run_until(lambda: first.ended_at)
     for _ in range(2):  # a loan comes back
         jobs = [sleeper(server, "sorted") for _ in range(2)]
-        assert [job.query.memory // GB for job in running(jobs)] == budgets
+        assert [job.query.run.memory // GB for job in running(jobs)] == budgets
         for job in jobs:
             job.end()
         server.check_books()
@@ -152,10 +153,10 @@ def fate(trigger, target, sql, plain=True, rows=0, purity=None):
     if target == "full":
         sleeper(server, user="other")
     job = sleeper(server, sql, settings=LABELLED, plain=plain and "COPY" not in sql)
-    job.query.rows = rows
+    job.query.run.count(rows, 0)
     job.plain = job.plain and not rows
     if purity is not None:
-        job.query.purity = purity
+        job.query.set_purity(purity)
     server.run(1.5)
     server.check_books()
     if job.verdict is not None:

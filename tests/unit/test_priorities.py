@@ -10,6 +10,7 @@ import pytest
 from pgwlm.policy.model import PRIORITIES
 from pgwlm.wlm import interventions
 from pgwlm.wlm.query import CANCELLED, COMPLETED
+from pgwlm.wlm.ticket import PARKED
 from tests.unit.virtual_server import VirtualServer, ended
 
 LEVELS = ("highest", "normal", "lowest")
@@ -126,6 +127,20 @@ POLICIES = [
     action = "change_query_priority"
     value = "lowest"
     """,
+    """
+    [[queue]]
+    name = "lowest"
+    user_group = ["lowest"]
+    query_concurrency = 1
+    max_waiting = 5
+    rules = [{ rule_name = "out", predicate = "query_priority < 1", action = "hop", hop_to = "q" }]
+    [[queue]]
+    name = "q"
+    query_concurrency = 2
+    max_queue_time = 2
+    max_execution_time = 1500
+    rules = [{ rule_name = "late", predicate = "query_queue_time > 1.5", action = "abort" }]
+    """,
 ]
 
 
@@ -133,8 +148,19 @@ def something_happens(server, random, jobs):
     manager = server.manager
     live = [job for job in jobs if job.ended_at is None]
     job, queue = random.choice(live or [None]), random.choice(list(manager.queues))
+    parked = [each for each in live if each.query.state == PARKED]
     roll = random.random()
-    if roll < 0.55 or job is None:
+    if parked and roll < 0.1:
+        random.choice(parked).send()
+    elif roll < 0.15 and job in server.running and not job.restarting:
+        job.park()
+    elif roll < 0.17 and job is not None and job.waiting:
+        job.faulty = True
+    elif roll < 0.19 and job in server.running:
+        job.stalled = True
+    elif roll < 0.21 and job is not None:
+        manager.hurry(job.query, server.now)
+    elif roll < 0.55 or job is None:
         jobs.append(
             server.submit(
                 random.choice(["a", "b", "c", f"t{len(jobs)}", "UPDATE t SET a = 1", "SELECT 1"]),
@@ -182,12 +208,16 @@ def test_nothing_leaks_whatever_happens(seed):
     for queue in server.manager.queues:
         interventions.pause(server.manager, queue, False, server.now)
     server.run_until(lambda: not server.manager.live)
+    for job in jobs:
+        if job.query.state == PARKED:
+            job.end()
     server.run(0.2)
+    assert not any(queue.in_use or queue.connections for queue in server.manager.queues.values())
     server.check_books()
     assert len(ended(jobs)) == len(jobs)
     for job in jobs:
         profile = job.query.profile
-        assert profile is None or (profile.waiters, profile.overrunning) == (None, 0)
+        assert profile is None or profile.overrunning == 0
 
 
 CROWDS = {

@@ -28,7 +28,7 @@ def test_a_hurried_query_starts_next_but_still_needs_a_slot(text):
 def commit_after(server, earlier, seconds):
     job = Job(server, seconds, processes=0)
     client = earlier.query.client
-    client.owner = job
+    client.owner, client.query = job, earlier.query
     job.query = Query(client, classify(b"COMMIT"), b"COMMIT", server.now)
     server.manager.supervise(job.query, server.now)
     job.start(job.query)
@@ -39,10 +39,9 @@ def commit_after(server, earlier, seconds):
 def test_a_supervised_commit_takes_no_slot_and_is_counted_only_if_a_rule_fires(limit):
     server = VirtualServer(queue("q", 1, limit, "x") + queue("rest", 1))
     write = server.complete("DELETE FROM t", 0.1, settings=LABELLED)
-    assert server.manager.has_rules_for(write.query.client)
-    assert not server.manager.has_rules_for(server.complete("t", 0.1).query.client)
+    assert not server.manager.has_rules_for(sleeper(server).query.client)
     home = server.manager.queues["q"]
-    sleeper(server, "VACUUM t", settings=LABELLED)
+    assert server.manager.has_rules_for(sleeper(server, "VACUUM t", settings=LABELLED).query.client)
     quick = commit_after(server, write, 0.5)
     assert quick.running and home.in_use == 1
     server.run_until(lambda: quick.ended_at)

@@ -5,16 +5,12 @@ from collections import Counter
 
 from pgwlm.sql.classify import classify
 from pgwlm.sql.statement import IMPURE, PLAIN
+from pgwlm.wlm.admission.waiting_room import ticket_of
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import (
-    COMPLETED,
-    RUNNING,
-    SHORT_LANE_CLASS,
-    WAITING,
-    Client,
-    Owner,
-    Query,
-)
+from pgwlm.wlm.query import COMPLETED, Client, Owner, Query
+from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS
+from pgwlm.wlm.queues.rule_set import NEVER
+from pgwlm.wlm.ticket import RUNNING, WAITING
 from tests.unit.policies import loaded
 
 STEP = 0.01
@@ -35,6 +31,8 @@ class Job(Owner):
         self.query = None
         self.starts = []
         self.used_lane = self.explained = self.restarting = False
+        self.faulty = self.crashed = self.stalled = False
+        self.notices = []
         self.verdict = self.ended_at = None
 
     @property
@@ -50,19 +48,21 @@ class Job(Owner):
         return (self.ended_at or self.server.now) - self.query.arrived_at
 
     def start(self, query):
+        self._fail_if_faulty()
         assert self not in self.server.running
         self.server.running[self] = None
         self.starts.append(self.server.now)
         self.processes = self.most_processes
         self.left = self.seconds
-        if query.without_workers and self.processes:
+        if query.running.without_workers and self.processes:
             self.left *= self.processes
             self.processes = 1
         self.used_lane |= query.service_class == SHORT_LANE_CLASS
-        if query.may_restart or query.rules.needs_purity:
-            query.purity = PLAIN if self.plain and query.statement.read else IMPURE
+        if query.running.may_restart or query.rules.needs_purity:
+            query.set_purity(PLAIN if self.plain and query.statement.read else IMPURE)
 
     def stop(self, query, verdict):
+        self._fail_if_faulty()
         self.verdict = verdict
         self.server.later.append(lambda: self.end(verdict.outcome))
 
@@ -80,6 +80,26 @@ class Job(Owner):
             server.later.append(lambda: server.manager.costed(query, self.cost, server.now))
         return bool(self.cost)
 
+    def wake(self):
+        self._fail_if_faulty()
+
+    def terminate(self, verdict):
+        self.verdict = verdict
+
+    def crash(self):
+        self.crashed, self.ended_at = True, self.server.now
+        self.server.running.pop(self, None)
+
+    def notify(self, message):
+        self.notices.append(message)
+
+    def stalled_since(self):
+        return self.starts[-1] if self.stalled else NEVER
+
+    def _fail_if_faulty(self):
+        if self.faulty:
+            raise ZeroDivisionError
+
     def end(self, outcome=COMPLETED):
         if self.ended_at is None:
             server = self.server
@@ -92,6 +112,8 @@ class Job(Owner):
 
     def park(self):
         """Its fetch has ended, and its cursor stays open."""
+        self.plain = False
+        self.query.set_purity(IMPURE)
         del self.server.running[self]
         self.server.manager.park(self.query, self.server.now)
 
@@ -134,8 +156,8 @@ class VirtualServer:
         """`name` is a table to read, and so a fingerprint; or else whole SQL."""
         job = Job(self, seconds, **traits)
         client = Client(job, next(self._pids), user, "test", "")
-        client.settings = settings or {}
-        client.mid_work = mid_work
+        client.set_settings(settings or {})
+        client.set_mid_work(mid_work)
         self.manager.connect(client)
         text = (name if " " in name else f"SELECT * FROM {name}").encode()
         job.query = Query(client, classify(text), text, self.now)
@@ -196,26 +218,32 @@ class VirtualServer:
         manager, scheduler = self.manager, self.manager.scheduler
         running = [query for query in manager.live if query.state == RUNNING]
         waiting = [query for query in manager.live if query.state == WAITING]
-        assert {job.query for job in self.running} == set(running)
+        sent = {job.query for job in self.running}
+        assert sent <= set(running) and all(query.stopping for query in set(running) - sent)
+        grants = [query.running.grant for query in running if query.running.grant]
+        grants += [client.kept for client in scheduler.keeping]
         for queue in [*manager.queues.values(), manager.lane]:
-            held = [query for query in running if query.holder is queue]
-            kept = [client for client in scheduler.keeping if client.kept is queue]
-            assert queue.in_use == sum(query.held for query in held) + len(kept)
-            assert queue.memory_in_use == sum(query.held_memory for query in held)
+            held = [grant for grant in grants if grant.queue is queue]
+            assert queue.in_use == sum(grant.slots for grant in held)
+            assert queue.memory_in_use == sum(grant.memory for grant in held)
             assert queue.waiting == sum(query.home is queue for query in waiting)
-            assert queue.running_by_user == Counter(q.user for q in held if q.counts_for_user)
-            assert set(queue.incoming) <= set(running)
-        assert all(q.holder is not None and (q.stopping or not q.holder.retired) for q in running)
+            assert queue.running_by_user == Counter(grant.user for grant in held if grant.user)
+        for query in running:
+            slotless = query.client.owner.stalled or query.run.supervised or query.run.replica
+            assert slotless or not query.holder.retired
+            assert query.stopping or not query.route.hop_to or query in scheduler.hopping
         assert manager.lane.in_use <= 6
-        capacity, lane = scheduler.capacity, scheduler.short_lane
-        assert set(capacity.charged) == {query for query in running if query.load >= 0}
-        assert capacity.load == sum(q.load for q in capacity.charged if not q.passed)
-        assert lane.guesses_running == sum(q.guessed and q.holder is manager.lane for q in running)
-        assert set(lane.overrunning) <= set(running)
-        shortcuts = lane.waiting() + scheduler.room.overtaking.size
-        assert shortcuts == sum(query.shortcut is not None for query in waiting)
-        assert scheduler.auto_line.size == sum(query.home.auto for query in waiting)
-        assert running or scheduler.memory.lent == 0
+        capacity, lane, room = scheduler.capacity, scheduler.lane, scheduler.room
+        assert {*scheduler.hopping, *capacity.charged, *lane.overrunning} <= set(running)
+        loads = capacity.charged.values()
+        assert capacity.load == sum(load.size for load in loads if not load.running.passed)
+        in_lane = [query.running for query in running if query.holder is manager.lane]
+        assert scheduler.grants.guesses_in_lane == sum(ticket.guessed for ticket in in_lane)
+        shortcuts = sum(ticket_of(query).shortcut is not None for query in waiting)
+        assert lane.waiting() + room.overtaking.size == shortcuts
+        assert room.auto_line.size == sum(query.home.auto for query in waiting)
+        assert {query for each in room.by_profile.values() for query in each} <= set(waiting)
+        assert running or scheduler.grants.memory.lent == 0
 
 
 def ended(jobs):

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from pgwlm.control.channel import Channel
-from pgwlm.wlm.query import RUNNING, Query
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.ticket import RUNNING
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +167,7 @@ class CpuPriority:
 
 
 def _is_heavy(query: Query, now: float) -> bool:
-    if query.state != RUNNING or query.home is None or query.home.observe:
+    if query.state != RUNNING or query.home.observe:
         return False
     profile = query.profile
     expected = profile is not None and profile.runs > 0 and profile.typical >= HEAVY_AFTER

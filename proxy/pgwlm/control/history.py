@@ -13,7 +13,7 @@ from pgwlm.control.store import schema
 from pgwlm.sql.command import EXPLAINABLE
 from pgwlm.sql.statement import Statement
 from pgwlm.wlm.query import OUTCOMES
-from pgwlm.wlm.router import MAX_MATCHED_TEXT
+from pgwlm.wlm.queues.selectors import MAX_MATCHED_TEXT
 from pgwlm.wlm.tuning.history import History, Record, Sender, in_order
 
 MAX_STATEMENTS: Final = 5_000_000

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Final, NamedTuple
 
-from pgwlm.wlm.rules import MEGABYTE
+from pgwlm.wlm.queues.rule_set import MEGABYTE
 
 _LONGEST_RATE_WINDOW: Final = 0.25
 _LOGIN_CPU: Final = 0.03

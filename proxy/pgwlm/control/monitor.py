@@ -23,8 +23,9 @@ from pgwlm.policy.model import METRICS, Policy
 from pgwlm.policy.settings import Settings
 from pgwlm.policy.url import format_url, parse_url
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import RUNNING, Client, Query
-from pgwlm.wlm.rules import metric_value
+from pgwlm.wlm.query import Client, Query
+from pgwlm.wlm.rules.metrics import metric_value
+from pgwlm.wlm.ticket import RUNNING
 
 log = logging.getLogger(__name__)
 
@@ -250,7 +251,7 @@ class Monitor:
         return {
             query: sampled.get(query) or (query.client.pid,)
             for query in self._manager.live
-            if query.state == RUNNING and not query.replica and self._is_here(query.client)
+            if query.state == RUNNING and not query.run.replica and self._is_here(query.client)
         }
 
     def _count_unmeasured(self, now: float) -> None:
@@ -260,7 +261,7 @@ class Monitor:
         for query in self._manager.live:
             if query.state != RUNNING or query.since > fresh_since or query in self._unmeasured:
                 continue
-            if query.home is not None and _lacks_a_metric(query, now, fresh_since):
+            if _lacks_a_metric(query, now, fresh_since):
                 query.home.unmeasured += 1
                 self._unmeasured.add(query)
 
@@ -273,7 +274,7 @@ def _complaint(cause: str) -> str:
 
 
 def _lacks_a_metric(query: Query, now: float, fresh_since: float) -> bool:
-    return query.rules is not None and any(
+    return any(
         math.isnan(metric_value(name, query, now, fresh_since))
         for name in query.rules.metrics
         if METRICS[name] != "relay" and name != "idle_in_transaction_time"

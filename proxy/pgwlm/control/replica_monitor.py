@@ -14,8 +14,8 @@ from pgwlm.control.reconnect import reconnecting
 from pgwlm.control.sampler import FAST_INTERVAL, Sampler
 from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.policy.url import format_url, parse_url, place, servers
+from pgwlm.wlm.admission.scaling import Replica
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.scaling import Replica
 
 log = logging.getLogger(__name__)
 

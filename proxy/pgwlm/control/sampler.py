@@ -17,9 +17,11 @@ from pgwlm.control.meter import (
     WaitMeter,
     count_blocked,
 )
+from pgwlm.wlm.auto.predictor import TINY_SECONDS
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.predictor import TINY_SECONDS
-from pgwlm.wlm.query import DONE, NEVER, RUNNING, Client, Query
+from pgwlm.wlm.query import Client, Query
+from pgwlm.wlm.queues.rule_set import NEVER
+from pgwlm.wlm.ticket import DONE, RUNNING
 
 TOO_YOUNG: Final = 0.05
 FAST_INTERVAL: Final = 0.05
@@ -132,7 +134,7 @@ class Sampler:
             for query in manager.live
             if query.state == RUNNING
             and (age := query.execution_time(now)) >= TINY_SECONDS
-            and query.replica == self._replica
+            and query.run.replica == self._replica
             and self._is_here(query.client)
         }
         grown = [query for query, age in ages.items() if age >= TOO_YOUNG]

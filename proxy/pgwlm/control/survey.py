@@ -9,7 +9,7 @@ from pgwlm.control.roles import RoleWatcher
 from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.control.store.harm import neighbours
 from pgwlm.policy.model import Policy
-from pgwlm.wlm.router import Names
+from pgwlm.wlm.queues.selectors import Names
 
 
 @dataclass(frozen=True, slots=True)

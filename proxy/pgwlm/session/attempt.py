@@ -27,8 +27,10 @@ from pgwlm.wire.messages import (
     int16_at,
     int32_at,
 )
-from pgwlm.wlm import query as wlm
-from pgwlm.wlm.query import CANCELLED, COMPLETED, FAILED, SHORT_LANE_CLASS, Query, Verdict
+from pgwlm.wlm import ticket
+from pgwlm.wlm.query import CANCELLED, COMPLETED, FAILED, Query, Verdict
+from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS
+from pgwlm.wlm.queues.rule_set import NEVER
 
 NEW: Final = 0  # the cache may yet answer it
 QUEUED: Final = 1
@@ -61,7 +63,7 @@ class Attempt:
         self.query = query
         self.backend = context.backend  # or a replica's, once it runs there
         self.began_at = now
-        self.forwarded_at = wlm.NEVER
+        self.forwarded_at = NEVER
         self.verdict: Verdict | None = None  # to replace the server's 57014, if that comes
         self.cancelled = False  # by its client
         self.wants_cost = False
@@ -106,32 +108,30 @@ class Attempt:
     def served(self, rows: int, size: int) -> None:
         """By the cache."""
         self._enter(DONE)
-        self.query.rows, self.query.bytes = rows, size
+        self.query.run.count(rows, size)
         self._context.manager.served_from_cache(self.query, self._context.clock())
 
     def hold_clock(self) -> None:
         """The proxy's own questions are no part of its execution time."""
-        self.query.preparing = True
+        self._context.manager.preparing(self.query)
 
     def forwarded(self, now: float) -> None:
         self._enter(RUNNING)
         self.forwarded_at = now
         self.parses_before = self._context.state.prepared.confirmed()
-        if self.query.preparing:
-            self._context.manager.prepared(self.query, now)
+        self._context.manager.prepared(self.query, now)
 
     def run_on(self, backend: Backend, url: str, now: float) -> None:
         """On a replica, where a failure stays unseen until there are rows."""
         self.backend, self._withheld = backend, []
         self.forwarded(now)
-        self._context.manager.scaling.served += 1
         self._context.manager.run_on_replica(self.query, url, backend.socket.pid, now)
 
     def joins(self, request: Request) -> bool:
         """Whether more of a long pipeline may run in the slot that its start was given."""
         query, statement = self.query, self.query.statement
         exempt = statement.light or statement.spared or query.service_class == SHORT_LANE_CLASS
-        if request.work is not None and (exempt or query.supervised or self.state != RUNNING):
+        if request.work is not None and (exempt or query.run.supervised or self.state != RUNNING):
             return False
         if request.cursor is not None:
             self._cursor, self._suspended = request.cursor, True
@@ -166,21 +166,21 @@ class Attempt:
         if self._withheld is not None and not self._release(True):
             return at
         self._answered = True
-        query = self.query
-        rows, size, last = query.rows, query.bytes, len(data) - HEADER - 2
-        row_mark, byte_mark = query.row_mark, query.byte_mark
+        run = self.query.run
+        rows, size, last = run.rows, run.bytes, len(data) - HEADER - 2
+        row_mark, byte_mark = run.row_mark, run.byte_mark
         while True:
             length = 1 + int32_at(data, at + 1)
             rows += 1
             size += length
             if rows > row_mark or size > byte_mark:
-                query.rows, query.bytes = rows, size
+                run.count(rows, size)
                 if self._is_too_large(data, at):
                     return at
-                row_mark, byte_mark = query.row_mark, query.byte_mark
+                row_mark, byte_mark = run.row_mark, run.byte_mark
             at += length
             if at > last or (data[at] != DATA_ROW and data[at] != COPY_DATA):
-                query.rows, query.bytes = rows, size
+                run.count(rows, size)
                 return at
 
     def reply(self, tag: int, data: bytes, at: int, end: int) -> bool:
@@ -196,7 +196,7 @@ class Attempt:
             if not self._release(not self.request.batch.writes):
                 return False
         self._answered = True
-        if tag == ROW_DESCRIPTION and self.query.row_mark == 0:
+        if tag == ROW_DESCRIPTION and self.query.run.row_mark == 0:
             return not self._is_too_large(data, at)
         return True
 
@@ -214,7 +214,7 @@ class Attempt:
         """The backend has stopped working on the query: finish it, or park it with its cursor."""
         context, query, name = self._context, self.query, self._cursor
         state, statement, writes = context.state, query.statement, self.request.batch.writes
-        self.abandon(now)
+        self.abandon()
         if context.shared.detours and (writes or query.purity < EFFECT_FREE):
             state.may_have_written(now)
         if in_transaction and statement.explainable:
@@ -235,19 +235,17 @@ class Attempt:
     def end(self, outcome: int, verdict: Verdict | None, now: float) -> None:
         """Without a result. Safe to call again."""
         if self.state != DONE:
-            self.abandon(now)
-        self.query.verdict = verdict or self.query.verdict
+            self.abandon()
+        self.query.set_verdict(verdict or self.query.verdict)
         self._context.manager.finish(self.query, outcome, now)
 
-    def abandon(self, now: float) -> None:
+    def abandon(self) -> None:
         """This run is over, whatever becomes of its query."""
         self._enter(DONE)
         self.backend.canceller.desist()
-        if self.backend is not self._context.backend:
-            self._context.manager.scaling.returned += int(
-                self.must_repeat and self._outcome == FAILED
-            )
-            self._context.manager.left_replica(self.query, now)
+        on_replica = self.backend is not self._context.backend
+        if on_replica and self.must_repeat and self._outcome == FAILED:
+            self._context.manager.scaling.lost()
 
     def _enter(self, state: int) -> None:
         for allowed in TRANSITIONS[self.state]:
@@ -258,7 +256,7 @@ class Attempt:
 
     def _placed(self) -> None:
         if self.state == NEW:
-            self._enter(PREPARING if self.query.state == wlm.RUNNING else QUEUED)
+            self._enter(PREPARING if self.query.state == ticket.RUNNING else QUEUED)
 
     def _release(self, may_repeat: bool) -> bool:
         """No more can be withheld. Returns whether the client gets the replies after all."""
@@ -271,7 +269,7 @@ class Attempt:
     def _is_too_large(self, data: bytes, at: int) -> bool:
         context, query, batch = self._context, self.query, self.request.batch
         if data[at] != COPY_DATA:
-            query.columns = int16_at(data, at + HEADER)
+            query.run.set_columns(int16_at(data, at + HEADER))
         self.backend.outbox.boundary = at
         context.manager.review(query, context.clock())
         if self.state != STOPPING:

@@ -10,7 +10,7 @@ from typing import Final
 
 from pgwlm.session.link import ServerSocket
 from pgwlm.session.waiting import Waker
-from pgwlm.wlm.query import NEVER
+from pgwlm.wlm.queues.rule_set import NEVER
 
 _FIRST_REPEAT: Final = 0.02
 _LAST_REPEAT: Final = 0.5

@@ -37,14 +37,14 @@ def _see_out(context: Context, gate: Gate, attempt: Attempt) -> Step[None]:
     may_cancel = not context.manager.settings.observe
     # Most statements end before it matters whether anyone still listens.
     until = context.clock() + RESET_SECONDS
-    while gate.attempt is attempt and attempt.is_forwarded() and context.clock() < until:
+    while _is_current(gate, attempt) and attempt.is_forwarded() and context.clock() < until:
         yield RESET_SECONDS
-    while gate.attempt is attempt and not frontend.gone:
+    while _is_current(gate, attempt) and not frontend.gone:
         may_stop = _is_undone_anyway(context, gate) or purity.only_reads(attempt.request)
         if not attempt.is_forwarded() or (may_cancel and may_stop):
             frontend.look()
         yield RESET_SECONDS
-    if gate.attempt is not attempt:
+    if not _is_current(gate, attempt):
         return
     if may_cancel and _is_undone_anyway(context, gate):
         gate.abandon(NOT_WANTED)
@@ -52,17 +52,22 @@ def _see_out(context: Context, gate: Gate, attempt: Attempt) -> Step[None]:
         gate.abandon(GAVE_UP)
     elif may_cancel and context.backend.status == IDLE:
         effect_free = yield from purity.is_effect_free(context, attempt.request, query)
-        if effect_free and gate.attempt is attempt and _fails_nothing_else(gate, attempt):
+        if effect_free and _is_current(gate, attempt) and _fails_nothing_else(gate, attempt):
             gate.stop(NOT_WANTED)
-    if gate.attempt is attempt:
+    if _is_current(gate, attempt):
         context.manager.hurry(query, context.clock())
-    until, size = context.clock() + MAX_WAIT, query.bytes
-    while gate.attempt is attempt:
+    until, size = context.clock() + MAX_WAIT, query.run.bytes
+    while _is_current(gate, attempt):
         if attempt.state == QUEUED and context.clock() >= until:
             gate.abandon(_NO_SLOT)
-        elif query.bytes > size + MAX_UNREAD and attempt.verdict is None:
+        elif query.run.bytes > size + MAX_UNREAD and attempt.verdict is None:
             gate.abandon(NOT_WANTED)
         yield 1.0
+
+
+def _is_current(gate: Gate, attempt: Attempt) -> bool:
+    """A function, as mypyc would trust an earlier test of the attribute even after a yield."""
+    return gate.attempt is attempt
 
 
 def _is_undone_anyway(context: Context, gate: Gate) -> bool:

@@ -5,7 +5,8 @@ from typing import Final
 from pgwlm.session.waiting import Step, Waker
 from pgwlm.wire import messages
 from pgwlm.wire.outbox import Outbox
-from pgwlm.wlm.query import NEVER, Verdict
+from pgwlm.wlm.query import Verdict
+from pgwlm.wlm.queues.rule_set import NEVER
 
 MAX_BUFFERED: Final = 2 << 20  # more than the longest message that is read whole
 PATIENCE: Final = 1.0  # a client that waits longer than this before it leaves has given up

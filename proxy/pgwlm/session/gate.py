@@ -39,12 +39,12 @@ from pgwlm.wlm.query import (
     CANCELLED,
     DISCONNECTED,
     FAILED,
-    NEVER,
     OUTCOMES,
     SETTLING_SECONDS,
     Query,
     Verdict,
 )
+from pgwlm.wlm.queues.rule_set import NEVER
 
 log: Final = logging.getLogger(__name__)
 
@@ -160,12 +160,14 @@ class Gate(Listener):
         if not self._cleared:
             self._cleared = True
             own = attempt.query if attempt is not None and starts else None
-            steps = self._preflight.steps(request, None if own is None or own.supervised else own)
+            steps = self._preflight.steps(
+                request, None if own is None or own.run.supervised else own
+            )
             if steps is not None:
                 self._step = self._prepare(steps, attempt if starts else None)
                 return True
         if attempt is not None and starts:
-            if attempt.query.ran > 0.0:  # its fetches so far may have added up to a limit
+            if attempt.query.run.seconds > 0.0:  # its fetches so far may have added up to a limit
                 context.manager.review(attempt.query, now)
                 if self._refusal is not None:
                     return True
@@ -468,7 +470,7 @@ class Gate(Listener):
             self._end_batch(now)
 
     def _repeat(self, attempt: Attempt, now: float) -> None:
-        attempt.abandon(now)
+        attempt.abandon()
         self.backend.begin_batch()
         self._request = attempt.request
         made = self._context.state.prepared.rewind(attempt.parses_before)

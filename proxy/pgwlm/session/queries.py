@@ -6,7 +6,8 @@ from pgwlm.session.request import Prepared, Request
 from pgwlm.session.steps.asking import Context
 from pgwlm.sql.classify import classify
 from pgwlm.wire.messages import IDLE, IN_TRANSACTION
-from pgwlm.wlm.query import PARKED, Query
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.ticket import PARKED
 
 _SYNC: Final = Prepared(classify(b"COMMIT"), b"COMMIT")
 
@@ -26,12 +27,11 @@ def query_for(context: Context, request: Request, now: float) -> Query | None:
     if tags is not None and not statement.tags:
         statement = statement.copy()
         statement.tags = tags
-    query = Query(state.client, statement, work.text, now)
-    query.encoding = state.encoding
+    settings = state.client.settings
     if batch.effects is not None and batch.effects.labels:
-        labels = {**query.settings, **batch.effects.labels}
-        query.settings = {name: value for name, value in labels.items() if value}
-    return query
+        labels = {**settings, **batch.effects.labels}
+        settings = {name: value for name, value in labels.items() if value}
+    return Query(state.client, statement, work.text, now, state.encoding, settings)
 
 
 def _for_commit(context: Context, request: Request, now: float) -> Query | None:
@@ -47,6 +47,4 @@ def _for_commit(context: Context, request: Request, now: float) -> Query | None:
         commit = _SYNC  # of a pipeline whose statements have ended
     if commit is None or not context.manager.has_rules_for(state.client):
         return None
-    query = Query(state.client, commit.statement, commit.text, now)
-    query.encoding = state.encoding
-    return query
+    return Query(state.client, commit.statement, commit.text, now, state.encoding)

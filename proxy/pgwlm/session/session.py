@@ -147,6 +147,9 @@ class Session(Owner):
 
         self._link.call_later(0, dismiss)
 
+    def crash(self) -> None:
+        self._backend.socket.drop()
+
     def notify(self, message: str) -> None:
         self._frontend.outbox.say(messages.notice_response(message, self._state.encoding))
 

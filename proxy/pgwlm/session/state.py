@@ -47,7 +47,7 @@ class SessionState:
         self._set_in_transaction: set[str] = set()
         self._queue_settings_outside: dict[str, str] | None = NO_SETTINGS  # of any transaction
         self._queue_settings_are_local = False
-        self._read_parameters()
+        self._read_parameters(client.user)
 
     def name_scope(self) -> str:
         """Equal in sessions where SQL text means the same."""
@@ -62,26 +62,20 @@ class SessionState:
         self.labels_are_stale = False
         if len(values) >= len(WLM_SETTINGS):
             settings = {name: values[at] for at, name in enumerate(WLM_SETTINGS) if values[at]}
-            if settings != client.settings:
-                client.settings = settings
-                client.routes = None
+            client.set_settings(settings)
         if len(values) < len(LABELS):  # cut short by an error: keep what was known of the rest
             self._scope = f"unknown {client.pid}"
             return
         names = [client.database, client.user, *values[len(WLM_SETTINGS) : len(LABELS)]]
         self._scope = " ".join([literal(name) for name in names])
         if len(values) > len(LABELS):
-            client.login_roles = frozenset(values[len(LABELS) :])
-            client.routes = None
+            client.set_roles(frozenset(values[len(LABELS) :]))
 
     def parameter_changed(self, body: bytes) -> None:
         name, _, value = body[:-1].decode(self.encoding, "replace").partition("\0")
         self._parameters[name] = value
-        if name == "session_authorization" and value != self.client.user:
-            self.client.user = value
-            self.client.login_roles = frozenset()
         self.settings_changed({name})
-        self._read_parameters()
+        self._read_parameters(value if name == "session_authorization" else self.client.user)
 
     def settings_changed(self, names: set[str]) -> None:
         self.labels_are_stale = self.labels_are_stale or not _CHANGE_LABELS.isdisjoint(names)
@@ -105,7 +99,7 @@ class SessionState:
         self.has_snapshot = True
 
     def worked(self, holds_something: bool, in_transaction: bool) -> None:
-        self.client.mid_work = in_transaction and (self.client.mid_work or holds_something)
+        self.client.set_mid_work(in_transaction and (self.client.mid_work or holds_something))
 
     def batch_ended(self, batch: Batch, status: int, went_wrong: bool, now: float) -> None:
         effects, client = batch.effects, self.client
@@ -123,16 +117,15 @@ class SessionState:
                 self._may_have_temp_objects = self.has_changed_schema = True
         if status != IN_TRANSACTION or (effects is not None and effects.ends_transaction):
             self._may_have_reverted(status == IDLE)
-        client.in_transaction = status != IDLE
+        client.set_in_transaction(status != IDLE)
         if status == IDLE:
             self.transaction_tags = None
-            client.mid_work = False
+            client.set_mid_work(False)
             self.prepared.transaction_ended()
             if self.cursors.parked:
                 committed = effects is not None and effects.commits and not went_wrong
                 self.cursors.transaction_ended(committed, now)
-            if client.kept is not None:
-                self._shared.manager.release_kept_slot(client, now)
+            self._shared.manager.release_kept_slot(client, now)
         elif batch.tags is not None:
             self.transaction_tags = batch.tags
 
@@ -150,12 +143,11 @@ class SessionState:
             self.has_changed_schema = not transaction_ended
             self._shared.schema_changed()
 
-    def _read_parameters(self) -> None:
-        parameters, client = self._parameters, self.client
+    def _read_parameters(self, user: str) -> None:
+        parameters = self._parameters
         client_encoding = parameters.get("client_encoding", "UTF8")
         standard_strings = parameters.get("standard_conforming_strings") != "off"
         self.encoding = python_codec(client_encoding)
         self.dialect = dialect_for(client_encoding, standard_strings)
-        client.application_name = parameters.get("application_name", "")
-        client.superuser = parameters.get("is_superuser") == "on"
-        client.routes = None
+        superuser = parameters.get("is_superuser") == "on"
+        self.client.identify(user, parameters.get("application_name", ""), superuser)

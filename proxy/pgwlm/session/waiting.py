@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Final, TypeVar
 
 from pgwlm.session.link import Link
-from pgwlm.wlm.query import NEVER
+from pgwlm.wlm.queues.rule_set import NEVER
 
 EVENT: Final = 0.0
 

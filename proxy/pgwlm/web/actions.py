@@ -10,7 +10,7 @@ from aiohttp import web
 from pgwlm.web.access import Access, Refused
 from pgwlm.wlm import interventions
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.priority import parse_priority
+from pgwlm.wlm.queues.priority import parse_priority
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Actions:
             return f"cancelled {what}"
         if verb == "hop":
             interventions.hop(manager, query, argument, now)
-            pending = query.moving_to is not None and not query.stopping
+            pending = query.route.hop_to is not None and not query.stopping
             when = ", once that has room" if pending else ""
             return f"moved {what} to {_quoted(argument)}{when}"
         priority = parse_priority(argument)

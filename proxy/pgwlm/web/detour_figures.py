@@ -2,7 +2,7 @@
 
 from pgwlm.session.cache.results import ResultCache
 from pgwlm.web.metrics import Metrics
-from pgwlm.wlm.scaling import Scaling
+from pgwlm.wlm.admission.scaling import Scaling
 
 
 def add_detour_metrics(metrics: Metrics, scaling: Scaling, cache: ResultCache) -> None:

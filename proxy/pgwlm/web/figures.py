@@ -11,8 +11,9 @@ from pgwlm.web.metrics import Metrics
 from pgwlm.web.parts import Parts
 from pgwlm.wlm import manager as manager_module
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import OUTCOMES, WAITING
-from pgwlm.wlm.queue import QueueState
+from pgwlm.wlm.query import OUTCOMES
+from pgwlm.wlm.queues.queue import QueueState
+from pgwlm.wlm.ticket import WAITING
 
 VERSION: Final = version("pgwlm")
 

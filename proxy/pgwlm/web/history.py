@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
-from pgwlm.wlm.histogram import BOUNDS, Histogram
-from pgwlm.wlm.queue import QueueState
+from pgwlm.wlm.queues.histogram import BOUNDS, Histogram
+from pgwlm.wlm.queues.queue import QueueState
 
 STEP_SECONDS: Final = 10
 STEPS: Final = 3600 // STEP_SECONDS

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from pgwlm.web.parts import Pacer
-from pgwlm.wlm.histogram import BOUNDS, Histogram
+from pgwlm.wlm.queues.histogram import BOUNDS, Histogram
 
 # One number; or, for a metric with labels, a number for each label value or tuple of them.
 Reading = float | Mapping[Any, float]

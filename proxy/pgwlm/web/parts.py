@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.queue import QueueState
+from pgwlm.wlm.queues.queue import QueueState
 
 SLICE_SECONDS = 0.001
 

@@ -21,9 +21,10 @@ from pgwlm.web.locks import victims_by_holder
 from pgwlm.web.parts import Pacer, Parts
 from pgwlm.web.usage import MAX_LABEL, Usage, Who, who
 from pgwlm.wlm.journal import RuleEvent
-from pgwlm.wlm.priority import priority_name
-from pgwlm.wlm.query import OUTCOMES, RUNNING, SHORT_LANE_CLASS, WAITING, Query
-from pgwlm.wlm.queue import NO_LIMIT, QueueState
+from pgwlm.wlm.query import OUTCOMES, Query
+from pgwlm.wlm.queues.priority import priority_name
+from pgwlm.wlm.queues.queue import NO_LIMIT, SHORT_LANE_CLASS, QueueState
+from pgwlm.wlm.ticket import RUNNING, WAITING
 
 MAX_STATEMENTS: Final = 50  # running, and as many waiting
 MAX_EVENTS: Final = 20
@@ -89,7 +90,7 @@ class Snapshot:
         for queue in list(manager.queues.values()):
             await self._pacer.breathe()
             if only_queue in (None, queue.name):
-                waiters = queue.waiters()
+                waiters = manager.waiters(queue)
                 await self._pacer.breathe()
                 places = enumerate(waiters, 1)
                 lines.append([place for place in places if only_user in (None, place[1].user)])
@@ -199,20 +200,20 @@ class Snapshot:
             "kind": query.statement.kind,
             "queue": query.queue_name,
             "short_lane": query.service_class == SHORT_LANE_CLASS,
-            "moving_to": query.moving_to.name if query.moving_to else None,
+            "moving_to": query.route.hop_to.name if query.route.hop_to else None,
             "slot_count": query.slot_count,
             "priority": query.priority,
             "priority_name": priority_name(query.priority),
             "would_wait": query.would_wait,
             "stopping": query.stopping,
-            "served_by": query.served_by or None,
+            "served_by": query.run.served_by or None,
             "queue_time": round(query.queue_time(now), 4),
             "execution_time": round(query.execution_time(now), 4),
-            "rows": query.rows,
-            "bytes": query.bytes,
-            "measured": query.measured or {},
+            "rows": query.run.rows,
+            "bytes": query.run.bytes,
+            "measured": query.run.measured or {},
             "estimated": query.estimated or {},
-            "blocked_by": query.blocked_by[:MAX_BLOCKERS],
+            "blocked_by": query.run.blocked_by[:MAX_BLOCKERS],
             **more,
         }
         self._shown.append((row, query))
@@ -254,7 +255,7 @@ class Snapshot:
             row["query_group"] = query.settings.get("query_group", "")[:MAX_LABEL] or None
             row["application_name"] = query.client.application_name[:MAX_LABEL] or None
             row["address"] = query.client.address
-            row["reason"] = query.reason[:MAX_LABEL]
+            row["reason"] = query.route.reason[:MAX_LABEL]
 
 
 def _heads(lines: list[list[tuple[int, Query]]]) -> Iterable[tuple[int, Query]]:
@@ -282,5 +283,9 @@ def _longest(running: list[Query], now: float) -> Json | None:
 
 def _cpu_percent(queries: list[Query]) -> float | None:
     name = "query_cpu_usage_percent"
-    known = [each.measured[name] for each in queries if each.measured and name in each.measured]
+    known = [
+        each.run.measured[name]
+        for each in queries
+        if each.run.measured and name in each.run.measured
+    ]
     return round(sum(known)) if known else None

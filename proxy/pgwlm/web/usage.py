@@ -4,7 +4,8 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
-from pgwlm.wlm.query import RUNNING, Query
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.ticket import RUNNING
 
 WINDOW_SECONDS: Final = 30
 MAX_LABEL: Final = 200
@@ -28,7 +29,7 @@ class Usage:
     def look(self, live: Iterable[Query]) -> None:
         # A statement that waits for a lock costs the server nothing: it is a victim.
         seen = Counter(
-            who(query) for query in live if query.state == RUNNING and not query.blocked_by
+            who(query) for query in live if query.state == RUNNING and not query.run.blocked_by
         )
         self._looks.append(seen)
         self._sum += seen

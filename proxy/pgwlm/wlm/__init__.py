@@ -1,1 +1,1 @@
-"""Router, scheduler, rules and predictor. No I/O; the time is passed in."""
+"""Workload management: which statements run, which wait, and which are stopped. No I/O."""

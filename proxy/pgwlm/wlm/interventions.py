@@ -1,9 +1,10 @@
 """What an operator can do by hand. A ValueError's message is for that operator."""
 
 from pgwlm.wire.messages import QUERY_CANCELED
+from pgwlm.wlm import lifecycle
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import CANCELLED, RUNNING, Client, Query, Verdict
-from pgwlm.wlm.queue import QueueState
+from pgwlm.wlm.query import CANCELLED, Client, Query, Verdict
+from pgwlm.wlm.queues.queue import QueueState
 
 
 def find(manager: WorkloadManager, query_id: int) -> Query | None:
@@ -17,27 +18,26 @@ def cancel(manager: WorkloadManager, query: Query, now: float) -> None:
     _require_live(manager, query)
     message = f"Query ({manager.journal.number(query)}) cancelled by a WLM operator"
     message += f' in queue "{query.queue_name}".'
-    manager.enforcer.stop(query, Verdict(CANCELLED, QUERY_CANCELED, message))
-    manager.deliver()
+    manager.stop(query, Verdict(CANCELLED, QUERY_CANCELED, message), now)
 
 
 def hop(manager: WorkloadManager, query: Query, queue_name: str, now: float) -> None:
     _require_live(manager, query)
     target = _queue(manager, queue_name)
-    if queue_name == query.queue_name or queue_name in query.left_queues:
+    if query.has_been_in(queue_name):
         raise ValueError(f'the query has been in queue "{queue_name}" already')
-    if query.state == RUNNING:
-        manager.enforcer.hop(query, target, now)
+    running, home = query.running, query.home
+    if running is not None:
+        manager.enforcer.hop(query, running, target, now)
     else:
-        home = manager.scheduler.withdraw(query, now)
-        manager.scheduler.rehome(query, target, now, False)
-        manager.place_again(query, now)
+        manager.scheduler.withdraw(query, now)
+        lifecycle.change_queue(query, target, False, now)
+        manager.arrive_again(query, now)
         manager.scheduler.dispatch(home, now)
     manager.deliver()
 
 
 def set_query_priority(manager: WorkloadManager, query: Query, priority: float, now: float) -> None:
-    assert query.home is not None
     manager.enforcer.set_priority(query, priority or query.home.priority, now)
     manager.deliver()
 
@@ -59,11 +59,8 @@ def set_user_priority(manager: WorkloadManager, user: str, priority: float, now:
 
 
 def pause(manager: WorkloadManager, queue_name: str, paused: bool, now: float) -> None:
-    queue = _queue(manager, queue_name)
-    queue.paused = paused
-    manager.scheduler.dispatch(queue, now)
-    manager.scheduler.dispatch(manager.lane, now)
-    manager.deliver()
+    _queue(manager, queue_name).set_paused(paused)
+    manager.follow_limits(now)
 
 
 def resize(manager: WorkloadManager, queue_name: str, slots: int, now: float) -> None:
@@ -71,9 +68,7 @@ def resize(manager: WorkloadManager, queue_name: str, slots: int, now: float) ->
     if slots < 1:
         raise ValueError("a queue needs at least 1 slot; pause it to hold everything back")
     queue.set_limit(slots)
-    if manager.limits_changed is not None:
-        manager.limits_changed()
-    manager.dispatch(queue, now)
+    manager.follow_limits(now)
 
 
 def _queue(manager: WorkloadManager, name: str) -> QueueState:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
+from pgwlm.sql.masking import mask_passwords
 from pgwlm.wlm.query import COMPLETED, Query
 
 KEPT_PER_SECOND: Final = 1000  # past this, ordinary statements are counted and not kept
@@ -11,23 +12,24 @@ NOTABLE_SECONDS: Final = 0.1
 MAX_BACKLOG: Final = 50_000
 MAX_KEPT_TEXT: Final = 8192
 RECENT_ACTIONS: Final = 200
+_LONGEST_NOTE: Final = 320
 
 
 class RuleEvent:
     """One rule firing. `action` is what was done, in the words of STL_WLM_RULE_ACTION."""
 
     def __init__(
-        self, query: Query, rule: str, action: str, values: dict[str, float], now: float
+        self, query: Query, rule: str, values: dict[str, float], observed: bool, now: float
     ) -> None:
         self.query = query
         self.queue_name = query.queue_name
         self.service_class = query.service_class
         self.rule = rule
-        self.action = action
+        self.action = ""
         self.values = values
         self.at = now
         self.action_value = ""  # the new priority, if one was set
-        self.observed = False  # nothing was done; `action` is what would have been
+        self.observed = observed  # nothing was done; `action` is what would have been
         self.note = ""
 
     def measurements(self) -> str:
@@ -74,7 +76,13 @@ class Journal:
             query.text = query.text[:MAX_KEPT_TEXT]
             self._finished.append(query)
 
-    def rule_fired(self, event: RuleEvent) -> None:
+    def would_refuse(self, query: Query, limit: str, message: str, now: float) -> None:
+        """In an observed queue, a refusal is only recorded, as a rule with the limit's name."""
+        event = RuleEvent(query, limit, {}, True, now)
+        self.rule_fired(event, "abort", mask_passwords(message[:_LONGEST_NOTE]))
+
+    def rule_fired(self, event: RuleEvent, action: str, note: str = "") -> None:
+        event.action, event.note = action, note
         self.number(event.query)
         key = (event.queue_name, event.rule, event.action.partition("(")[0])
         self.action_counts[key] = self.action_counts.get(key, 0) + 1
@@ -102,6 +110,6 @@ def _notable(query: Query) -> bool:
     return (
         query.id != 0
         or query.waited > 0
-        or query.ran > NOTABLE_SECONDS
+        or query.run.seconds > NOTABLE_SECONDS
         or query.outcome != COMPLETED
     )

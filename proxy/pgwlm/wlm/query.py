@@ -1,33 +1,23 @@
-"""A client, and one of its statements on its way through workload management."""
+"""A client, and one of its statements on its way through workload management.
 
-from typing import TYPE_CHECKING, Final
+Times are seconds on the monotonic clock. Each field is written by one module only.
+"""
+
+from dataclasses import dataclass
+from typing import Final
 from zlib import crc32
 
 from mypy_extensions import mypyc_attr
 
 from pgwlm.sql.statement import UNRESOLVED, Statement
+from pgwlm.wlm.profile import Profile
+from pgwlm.wlm.queues.queue import Grant, QueueState
+from pgwlm.wlm.queues.router import UNROUTED, Route, Routes
+from pgwlm.wlm.queues.rule_set import NEVER, NO_MARK, RuleSet
+from pgwlm.wlm.ticket import RUNNING, UNPLACED, WAITING, Running
 
-if TYPE_CHECKING:
-    from pgwlm.wlm.journal import RuleEvent
-    from pgwlm.wlm.line import Place
-    from pgwlm.wlm.predictor import Profile
-    from pgwlm.wlm.queue import QueueState
-    from pgwlm.wlm.router import Route, Routes
-    from pgwlm.wlm.rules import RuleSet
-
-NEVER: Final = 1e18
-NO_MARK: Final = 1 << 60
 COST_UNASKED: Final = -1.0
 SETTLING_SECONDS: Final = 0.03  # what only a long wait needs is put off for this long
-
-NEW: Final = 0
-WAITING: Final = 1
-RUNNING: Final = 2
-PARKED: Final = 3  # an open cursor or portal between two fetches
-DONE: Final = 4
-
-SUPERUSER_CLASS: Final = 5
-SHORT_LANE_CLASS: Final = 14
 
 OUTCOMES: Final = ("completed", "failed", "cancelled", "aborted", "refused", "disconnected")
 COMPLETED: Final = 0
@@ -38,17 +28,16 @@ REFUSED: Final = 4  # by its queue, before it ran
 DISCONNECTED: Final = 5
 
 
+@dataclass(eq=False)
 class Verdict:
     """An error that WLM gives a client in place of a result."""
 
-    def __init__(
-        self, outcome: int, sqlstate: str, message: str, detail: str = "", hint: str = ""
-    ) -> None:
-        self.outcome = outcome
-        self.sqlstate = sqlstate
-        self.message = message
-        self.detail = detail
-        self.hint = hint
+    outcome: int
+    sqlstate: str
+    message: str
+    detail: str = ""
+    hint: str = ""
+    rule: str = ""  # the one that caused it, if one did
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -68,18 +57,18 @@ class Owner:
         raise NotImplementedError
 
     def explain(self, query: "Query") -> bool:
-        """Find the waiting query's plan cost for `WorkloadManager.costed`. False if it can't be.
-
-        It is asked again until then.
-        """
+        """Find the plan's cost for `WorkloadManager.costed`. Asked again until then, or False."""
         return False
 
     def wake(self) -> None:
         """The query has waited for SETTLING_SECONDS, or longer."""
 
     def terminate(self, verdict: Verdict) -> None:
-        """End the connection."""
+        """End the connection, if it is still idle."""
         raise NotImplementedError
+
+    def crash(self) -> None:
+        """One of these calls has raised an exception. Drop the connection, whatever its state."""
 
     def notify(self, message: str) -> None:
         """Tell the client something, without disturbing it."""
@@ -101,17 +90,83 @@ class Client:
         self.address = address
         self.application_name = ""
         self.superuser = False
-        self.login_roles: frozenset[str] = frozenset()  # serves until the directory's next update
+        self.login_roles: frozenset[str] = frozenset()  # used until all roles are next read
         self.settings: dict[str, str] = {}  # the WLM settings that are set, by their client names
+        self.routes: Routes | None = None  # remembered until one of the fields above changes
         self.priority = 0.0  # from change_session_priority; 0 for none
         self.in_transaction = False
-        self.query: Query | None = None  # its current statement, or its last
-        self.routes: Routes | None = None  # cleared when anything that they depend on changes
-        self.counted_in: QueueState | None = None  # whose max_connections it counts against
         self.mid_work = False  # it has written in its transaction, or is part-way through a cursor
-        self.kept: QueueState | None = None  # where it keeps a slot between two statements
-        self.kept_until = 0.0
+        self.hurried = False  # it has left, and what it sent goes to the front of the line
+        self.query: Query | None = None  # its current statement, or its last
+        self.counted_in: QueueState | None = None  # whose max_connections it counts against
+        self.kept: Grant | None = None  # a slot that it keeps between two statements
         self.kept_in_a_row = 0
+
+    def identify(self, user: str, application_name: str, superuser: bool) -> None:
+        if user != self.user:
+            self.login_roles = frozenset()
+        self.user, self.application_name, self.superuser = user, application_name, superuser
+        self.routes = None
+
+    def set_roles(self, roles: frozenset[str]) -> None:
+        self.login_roles, self.routes = roles, None
+
+    def set_settings(self, settings: dict[str, str]) -> None:
+        if settings != self.settings:
+            self.settings, self.routes = settings, None
+
+    def set_routes(self, routes: Routes | None) -> None:
+        self.routes = routes
+
+    def set_in_transaction(self, in_transaction: bool) -> None:
+        self.in_transaction = in_transaction
+
+    def set_mid_work(self, mid_work: bool) -> None:
+        self.mid_work = mid_work
+
+
+@mypyc_attr(free_list_len=1)
+class Run:
+    """One try at a query's result. A cursor's fetches are one run; a restart begins another."""
+
+    def __init__(self, now: float) -> None:
+        self.entered_at = now  # the query's current service class
+        self.started_at = 0.0  # in that class; 0 until then
+        self.seconds = 0.0  # of running, up to `Query.since`
+        self.earlier_waits = 0.0  # the part of `Query.waited` before it was last submitted
+        self.served_by = ""  # "replica" or "cache", if not its own backend
+        self.replica = ""  # that replica's URL
+        self.replica_pid = 0
+        self.supervised = False  # rules watch it, but it takes no slot
+        self.memory = 0  # its budget in bytes, or 0 for none
+        self.blocked_by: tuple[int, ...] = ()
+
+        self.rows = self.bytes = self.columns = 0
+        self.row_mark = self.byte_mark = NO_MARK  # a rule may hold once a count passes its mark
+        self.measured: dict[str, float] | None = None  # the latest sample, by metric name
+        self.peaks: dict[str, float] | None = None  # the highest value of each
+        self.measured_at = 0.0
+
+    def count(self, rows: int, size: int) -> None:
+        """The totals so far. Follow with `WorkloadManager.review` if one has passed its mark."""
+        self.rows, self.bytes = rows, size
+
+    def set_columns(self, columns: int) -> None:
+        self.columns = columns
+
+    def set_marks(self, rows: int, size: int) -> None:
+        self.row_mark, self.byte_mark = rows, size
+
+    def set_sample(self, measured: dict[str, float], now: float) -> None:
+        self.measured, self.measured_at = measured, now
+
+    def raise_peaks(self, measured: dict[str, float]) -> None:
+        peaks = self.peaks = self.peaks or {}
+        for name, value in measured.items():
+            peaks[name] = max(value, peaks.get(name, value))
+
+    def keep_peaks_of(self, earlier: "Run") -> None:
+        self.peaks, self.measured_at = earlier.peaks, earlier.measured_at
 
 
 class Stay:
@@ -121,109 +176,144 @@ class Stay:
         self.queue_name = query.queue_name
         self.service_class = query.service_class
         self.slot_count = query.slot_count
-        self.entered_at = query.entered_at
-        self.started_at = query.started_at
+        self.priority = query.priority
+        self.entered_at = query.run.entered_at
+        self.started_at = query.run.started_at
         self.left_at = left_at
         self.restarted = restarted
 
 
+@mypyc_attr(free_list_len=1)
 class Query:
-    """Times are seconds on the monotonic clock."""
-
-    def __init__(self, client: Client, statement: Statement, text: bytes, now: float) -> None:
+    def __init__(
+        self,
+        client: Client,
+        statement: Statement,
+        text: bytes,
+        now: float,
+        encoding: str = "utf-8",
+        settings: dict[str, str] | None = None,
+    ) -> None:
+        """`settings` stands in for the client's where the statement begins with SETs of its own."""
+        self.id = 0  # see `Journal.number`
         self.client = client
         self.statement = statement
         self.text = text  # as sent: unmasked, in the client's encoding
-        self.encoding = "utf-8"  # Python's name for it
+        self.encoding = encoding  # Python's name for it
         self.user = client.user
         self.application_name = client.application_name
-        self.settings = client.settings  # with what its own SETs add, and its tags once routed
-        self.untagged: dict[str, str] | None = None  # `settings` before the tags
-        self.id = 0  # see `Journal.number`
-        self.state = NEW
-        self.outcome = COMPLETED
-        self.verdict: Verdict | None = (
-            None  # the last one passed on it; see `outcome` for its effect
-        )
-        self.purity = UNRESOLVED
+        self.untagged_settings = client.settings if settings is None else settings
+        self.settings = self.untagged_settings  # with its comment tags, once it is routed
+        self.arrived_at = now
 
-        self.queue_name = ""
-        self.service_class = 0  # SHORT_LANE_CLASS while it runs in the short lane
-        self.reason = ""  # why it is in that queue
+        self.purity = UNRESOLVED
+        self.estimated: dict[str, float] | None = None  # metrics, from its plan
+        self.cost = COST_UNASKED  # its plan's; 0 if that couldn't be had
+        self.profile: Profile | None = None
+
+        self.route = UNROUTED
+        self.service_class = 0  # its queue's, or the short lane's while it runs there
         self.slot_count = 1
         self.priority = 1.0
         self.reprioritized = False  # by an operator or a rule, so routing it again keeps that
-        self.memory = 0  # its budget in bytes, or 0 for none
-        self.would_wait = False  # in observe mode: its queue was full
-        self.served_by = ""  # "replica" or "cache", if not its own backend
-        self.replica = ""  # that replica's URL
-        self.replica_pid = 0
-
-        self.arrived_at = now
-        self.entered_at = now  # its current service class
-        self.started_at = 0.0  # in that class; 0 until then
-        self.ended_at = 0.0
-        self.since = now  # the last change of state
-        self.waited = 0.0  # up to `since`
-        self.last_wait = 0.0  # the part of that since it was last submitted, as for a fetch
-        self.ran = 0.0  # up to `since`
-        self.stays: list[Stay] | None = None
-        self.attempt = 0  # rises when it is restarted or resumed, so that old samples miss it
-
-        self.rows = 0
-        self.bytes = 0
-        self.columns = 0
-        self.measured: dict[str, float] | None = None  # the latest sample, by metric name
-        self.peaks: dict[str, float] | None = None  # the highest value of each
-        self.measured_at = 0.0
-        self.estimated: dict[str, float] | None = None  # from the plan
-        self.blocked_by: tuple[int, ...] = ()
-
-        self.route: Route | None = None
-        self.home: QueueState | None = None
-        self.left_queues: tuple[str, ...] = ()
-        self.moving_to: QueueState | None = None  # a hop that waits for room or for its cancel
-        self.holder: QueueState | None = None  # where its slots are counted
-        self.held = 0
-        self.held_memory = 0
-        self.counts_for_user = False
-        self.place: Place | None = None
-        self.shortcut: Place | None = None
-        self.urgent = False
-        self.hurried = False  # its client has left, so it goes to the very front
-        self.supervised = False  # it is watched by rules, but takes no slot
-        self.over_limit = False  # admitted because it holds a lock that a running query needs
-        self.lent = False
-        self.noticed = False
-        self.profile: Profile | None = None
-        self.load = -1  # hundredths of a core charged to automatic WLM; -1 if it isn't counted
-        self.predicted = 0.0  # seconds; 0 where nothing needed a prediction
-        self.wants_plan = False
-        self.cost = COST_UNASKED  # its plan's; 0 if that couldn't be had
-        self.passed = False  # it runs in its automatic queue, let past the line as short
-        self.guessed = False  # it is past the line on a prediction that is unproven
-        self.without_workers = False  # others wait for the cores that its workers would take
-        self.may_restart = False  # so it has to be known whether it is a plain read
-        self.on_trust = False  # it passed waiters without that being looked into
-        self.yielded = False  # it has been restarted for a higher priority
-        self.overran = False  # it was let past the line as short, and wasn't
         self.adjustments = 0  # times its priority has been multiplied
 
-        self.rules: RuleSet | None = None
-        self.fired: tuple[str, ...] = ()
-        self.preparing = False  # it has its slot, but the proxy is still asking the server things
-        self.unsent = False  # it has its slot, and its owner has yet to hear of that
-        self.stopping = False
-        self.unsettled: RuleEvent | None = None  # fired, but the statement may yet finish first
-        self.due = NEVER  # the next time at which something may have to be done
-        self.row_mark = NO_MARK  # rules are checked again once `rows` passes this
-        self.byte_mark = NO_MARK
+        self.ticket = UNPLACED
+        self.since = now  # the last change of state
+        self.waited = 0.0  # up to `since`
+        self.run = Run(now)
+        self.attempt = 0  # rises when it is restarted or resumed, so that old samples miss it
+        self.stays: tuple[Stay, ...] = ()
+        self.outcome = COMPLETED
+
+        self.due = NEVER  # when it is next to be reviewed
+        self.fired: tuple[str, ...] = ()  # the rules of its present queue that have fired
+        self.verdict: Verdict | None = None  # it may end in time to escape this; see `outcome`
+        self.would_wait = False  # in observe mode: its queue was full
+        self.noticed = False  # its client has been told that it waits
+        self.overran = False  # it was let past the line as short, and wasn't
+        self.yielded = False  # it has been restarted for a higher priority
+
+    @property
+    def state(self) -> int:
+        return self.ticket.state
+
+    @property
+    def home(self) -> QueueState:
+        return self.route.queue
+
+    @property
+    def queue_name(self) -> str:
+        return self.route.queue.name
+
+    @property
+    def rules(self) -> RuleSet:
+        return self.route.loosest_rules or self.route.queue.rules
+
+    @property
+    def running(self) -> Running | None:
+        ticket = self.ticket
+        return ticket if isinstance(ticket, Running) else None
+
+    @property
+    def holder(self) -> QueueState | None:
+        """Where its slots are counted: its own queue, or the short lane."""
+        running = self.running
+        grant = None if running is None else running.grant
+        return grant.queue if grant is not None and grant.slots else None
+
+    @property
+    def stopping(self) -> bool:
+        running = self.running
+        return self.verdict is not None or (running is not None and running.restarting)
+
+    @property
+    def last_wait(self) -> float:
+        """Since it was last submitted, as for one fetch."""
+        return self.waited - self.run.earlier_waits
+
+    def has_been_in(self, name: str) -> bool:
+        return name == self.queue_name or any(stay.queue_name == name for stay in self.stays)
 
     def backend_pid(self) -> int:
-        return self.replica_pid if self.replica else self.client.pid
+        return self.run.replica_pid if self.run.replica else self.client.pid
 
     def queue_time(self, now: float) -> float:
         return self.waited + (now - self.since if self.state == WAITING else 0.0)
 
     def execution_time(self, now: float) -> float:
-        return self.ran + (now - self.since if self.state == RUNNING else 0.0)
+        return self.run.seconds + (now - self.since if self.state == RUNNING else 0.0)
+
+    def set_purity(self, purity: int) -> None:
+        self.purity = purity
+
+    def set_estimates(self, estimated: dict[str, float] | None) -> None:
+        self.estimated = estimated
+
+    def set_verdict(self, verdict: Verdict | None) -> None:
+        self.verdict = verdict
+
+    def set_fired(self, fired: tuple[str, ...]) -> None:
+        self.fired = fired
+
+    def assign(self, route: Route, priority: float) -> None:
+        if self.fired and route.queue is not self.route.queue:
+            self.fired = ()
+        self.route, self.priority = route, priority
+        self.service_class = route.queue.service_class
+
+    def set_route(self, route: Route) -> None:
+        """Another route to the same queue."""
+        self.route = route
+
+    def count_in(self, queue: QueueState) -> None:
+        self.service_class = queue.service_class
+
+    def reprioritize(self, priority: float) -> None:
+        self.priority, self.reprioritized = priority, True
+
+    def review_at(self, due: float) -> None:
+        self.due = due
+
+    def review_by(self, due: float) -> None:
+        self.due = min(self.due, due)

@@ -1,81 +1,63 @@
-"""Gives a query its queue, rules and priority, by the router and by what is known of its client."""
+"""Gives a query its route, slot count and priority, by what is known of it and of its client."""
 
-from pgwlm.policy.model import Policy
+from typing import Final
+
 from pgwlm.sql.statement import WLM_SETTINGS
-from pgwlm.wlm.client_settings import apply_client_settings
-from pgwlm.wlm.enforcer import Enforcer
+from pgwlm.wlm.admission.scheduler import Scheduler
+from pgwlm.wlm.journal import Journal
 from pgwlm.wlm.query import REFUSED, Client, Query, Verdict
-from pgwlm.wlm.queue import QueueState
-from pgwlm.wlm.router import Identity, Route, Router, Routes
-from pgwlm.wlm.scheduler import Scheduler, assign
+from pgwlm.wlm.queues.client_settings import SLOT_COUNT, problem_in
+from pgwlm.wlm.queues.priority import parse_priority, within_bounds
+from pgwlm.wlm.queues.queue import QueueState
+from pgwlm.wlm.queues.router import Route, Router, Routes
+from pgwlm.wlm.queues.selectors import Identity, with_settings
+
+_INSUFFICIENT_PRIVILEGE: Final = "42501"
+_INVALID_PARAMETER_VALUE: Final = "22023"
 
 
 class Routing:
-    def __init__(self, policy: Policy, scheduler: Scheduler, enforcer: Enforcer) -> None:
+    def __init__(self, router: Router, scheduler: Scheduler, journal: Journal) -> None:
         self.roles: dict[str, frozenset[str]] = {}  # by login
         self.user_priorities: dict[str, float] = {}
-        self._router = Router(policy)
-        self._queues: dict[str, QueueState] = {}
+        self._router = router
         self._scheduler = scheduler
-        self._enforcer = enforcer
+        self._journal = journal
 
-    def configure(self, policy: Policy, queues: dict[str, QueueState]) -> None:
-        self._router = Router(policy)
-        self._queues = queues
+    def set_router(self, router: Router) -> None:
+        self._router = router
 
-    def route(self, query: Query) -> Verdict | None:
-        """Give the query its queue. Submitting it does this too, unless it has been done."""
+    def route(self, query: Query, now: float) -> None:
+        """If its own settings forbid it to run, the query gets a verdict as well."""
         if query.statement.tags:
             self._read_tags(query)
-        earlier_priority = query.priority
         route = self._pick(query)
-        assert route.routes is not None
-        if route.rules is not None:
-            route = self._class_with_room(query, route)
-        queue = self._queues[route.queue_name]
-        assign(query, queue)
-        query.route = route
-        query.reason = route.reason
-        query.priority = queue.priority
-        if route.rules is not None:
-            query.rules = route.rules
-        refusal: Verdict | None = None
+        if route.loosest_rules is not None:
+            route = self._first_with_room(query, route, now)
+        priority = query.priority
+        query.assign(route, route.queue.priority)
         if query.settings:
-            assert route.routes is not None
-            if route.routes.problem:
-                refusal = Verdict(REFUSED, "42501", route.routes.problem, "", "RESET serviceclass.")
-            else:
-                refusal = apply_client_settings(query, queue)
-            if refusal is not None:
-                refusal = self._enforcer.unless_observed(
-                    query, "client_settings", refusal, query.since
-                )
-        if query.client.priority or self.user_priorities:
-            query.priority = self.granted_priority(query.client) or query.priority
-        if query.reprioritized:
-            query.priority = earlier_priority
-        return refusal
+            self._apply_settings(query, now)
+        if not query.reprioritized:
+            if not (query.client.priority or self.user_priorities):
+                return
+            priority = self.granted_priority(query.client) or query.priority
+        query.assign(route, priority)
 
     def follow_reload(self, query: Query) -> None:
-        """A query that stays in its queue takes the new policy's rules and hop targets."""
-        assert query.home is not None
-        route = self._pick(query)
-        assert route.routes is not None
-        for other in route.routes.candidates:
-            if other.queue_name == query.queue_name != route.queue_name and other.rules is not None:
-                route = other
-        query.route = route
-        own = route.queue_name == query.queue_name and not query.left_queues
-        query.rules = route.rules if own and route.rules is not None else query.home.rules
+        """A query that stays in its queue takes the new policy's limits and hop targets."""
+        if query.route.routes.policy is not self._router.policy:
+            hopped = any(stay.queue_name != query.queue_name for stay in query.stays)
+            query.set_route(query.route.among(self._routes_for(query), hopped))
 
     def queue_for(self, query: Query) -> QueueState:
-        return self._queues[self._pick(query).queue_name]
+        return self._pick(query).queue
 
     def queue_of_connection(self, client: Client) -> QueueState:
         """Whose `max_connections` it counts against."""
-        routes = self._routes(client, client.settings)
+        routes = self._router.routes(self._identity(client, client.settings))
         by_connection = [route for route in routes.candidates if route.matcher is None]
-        return self._queues[(by_connection[0] if by_connection else routes.fallback).queue_name]
+        return (by_connection[0] if by_connection else routes.fallback).queue
 
     def roles_of(self, client: Client) -> frozenset[str]:
         return client.login_roles or self.roles.get(client.user) or frozenset([client.user])
@@ -84,40 +66,56 @@ class Routing:
         return client.priority or self.user_priorities.get(client.user, 0.0)
 
     def _read_tags(self, query: Query) -> None:
-        tags = query.statement.tags
+        tags, own = query.statement.tags, query.untagged_settings
         if any(name in WLM_SETTINGS for name in tags):
-            own = query.untagged = query.settings if query.untagged is None else query.untagged
             usable = self._router.usable_tags(self._identity(query.client, own), tags)
             query.settings = {name: text for name, text in {**own, **usable}.items() if text}
 
-    def _routes(self, client: Client, settings: dict[str, str]) -> Routes:
-        return self._router.routes(self._identity(client, settings))
+    def _apply_settings(self, query: Query, now: float) -> None:
+        home, refusal = query.home, _refusal_of(query)
+        if refusal is None:
+            query.slot_count = int(float(query.settings.get(SLOT_COUNT, "1")))
+            if "priority" in query.settings:
+                asked = parse_priority(query.settings["priority"])
+                query.assign(query.route, within_bounds(asked, home.config, True))
+        elif home.observe:
+            self._journal.would_refuse(query, "client_settings", refusal.message, now)
+        else:
+            query.set_verdict(refusal)
 
     def _identity(self, client: Client, settings: dict[str, str]) -> Identity:
-        return Identity(
-            self.roles_of(client),
-            client.superuser,
-            client.database,
-            client.application_name,
-            settings.get("query_group", ""),
-            settings.get("serviceclass", ""),
-        )
+        roles = self.roles_of(client)
+        who = Identity(roles, client.superuser, client.database, client.application_name)
+        return with_settings(who, settings)
 
-    def _pick(self, query: Query) -> Route:
+    def _routes_for(self, query: Query) -> Routes:
         client = query.client
         if query.settings is not client.settings:
-            routes = self._routes(client, query.settings)
-        elif client.routes is None:
-            routes = client.routes = self._routes(client, client.settings)
-        else:
-            routes = client.routes
-        return routes.pick(query.statement, query.text, query.encoding)
+            return self._router.routes(self._identity(client, query.settings))
+        routes = client.routes
+        if routes is None:
+            routes = self._router.routes(self._identity(client, client.settings))
+            client.set_routes(routes)
+        return routes
 
-    def _class_with_room(self, query: Query, first: Route) -> Route:
+    def _pick(self, query: Query) -> Route:
+        return self._routes_for(query).pick(query.statement, query.text, query.encoding)
+
+    def _first_with_room(self, query: Query, first: Route, now: float) -> Route:
         """Under `loosest_limits`, the slot may come from any of the user's classes."""
-        assert first.routes is not None
         for route in first.routes.candidates:
-            queue = self._queues[route.queue_name]
-            if route.rules is not None and self._scheduler.has_room(queue, query, query.since):
+            if route.loosest_rules and self._scheduler.has_room(route.queue, query, now):
                 return route
         return first
+
+
+def _refusal_of(query: Query) -> Verdict | None:
+    problem = query.route.routes.problem
+    if problem:
+        return Verdict(REFUSED, _INSUFFICIENT_PRIVILEGE, problem, "", "RESET serviceclass.")
+    for name, text in query.settings.items():
+        problem = problem_in(query.home, name, text)
+        if problem:
+            hint = f"SET another value, or RESET {name}."
+            return Verdict(REFUSED, _INVALID_PARAMETER_VALUE, problem, "", hint)
+    return None

@@ -32,7 +32,8 @@ def command(
     from pgwlm.policy.load import load
     from pgwlm.sql.classify import classify
     from pgwlm.sql.statement import UNKNOWN
-    from pgwlm.wlm.router import Identity, Router
+    from pgwlm.wlm.queues.router import Router
+    from pgwlm.wlm.queues.selectors import Identity, with_settings
 
     try:
         _, policy = load(config, {}, os.environ)
@@ -51,15 +52,15 @@ def command(
         labels.get("serviceclass", service_class),
     )
     router = Router(policy)
-    routes = router.routes(who.tagged(router.usable_tags(who, statement.tags)))
+    routes = router.routes(with_settings(who, router.usable_tags(who, statement.tags)))
     if routes.problem:
         fail(f"the statement would be refused: {routes.problem}")
 
     route = routes.pick(statement, text)
-    typer.echo(f"queue: {route.queue_name}\nwhy:   {route.reason}")
+    typer.echo(f"queue: {route.queue.name}\nwhy:   {route.reason}")
     for other in routes.matching(statement, text):
-        if other.queue_name != route.queue_name:
-            typer.echo(f"later: {other.queue_name}, by {other.reason} (open to a hop)")
+        if other.queue.name != route.queue.name:
+            typer.echo(f"later: {other.queue.name}, by {other.reason} (open to a hop)")
     if not statement.needs_slot:
         typer.echo("note:  this statement takes no slot")
     elif statement.light:

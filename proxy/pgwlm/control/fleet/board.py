@@ -18,7 +18,7 @@ from typing import Any, Final, Self
 
 from pgwlm.control.fleet.coordinator import ABSENT_SECONDS, Answer, Peer
 from pgwlm.control.fleet.notice import decode
-from pgwlm.wlm.fleet import of_absent
+from pgwlm.wlm.fleet.member import of_absent
 
 # The bytes that are locked. Locks are advisory, so these have nothing to do with the content.
 _WRITING: Final = 0

@@ -10,7 +10,7 @@ import asyncpg
 from pgwlm.control.connect import connect
 from pgwlm.control.fleet.notice import Notice, decode
 from pgwlm.control.store import schema
-from pgwlm.wlm.fleet import of_absent
+from pgwlm.wlm.fleet.member import of_absent
 
 LEASE_SECONDS: Final = 3.0
 ABSENT_SECONDS: Final = 1.0  # after this much silence, no slot is kept waiting for a member

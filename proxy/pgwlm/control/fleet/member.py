@@ -27,7 +27,7 @@ from pgwlm.policy.describe import describe
 from pgwlm.policy.model import Policy
 from pgwlm.relay.listener import Listener
 from pgwlm.session.shared import Shared
-from pgwlm.wlm.fleet import PERIOD, Fleet, Report, is_news
+from pgwlm.wlm.fleet.member import PERIOD, Fleet, Report, is_news
 
 log = logging.getLogger(__name__)
 

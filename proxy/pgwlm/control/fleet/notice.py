@@ -6,8 +6,8 @@ Proxies of two releases meet during an upgrade, so a field is only ever added, a
 import json
 from typing import Any, NamedTuple
 
-from pgwlm.wlm.fleet import Report
-from pgwlm.wlm.sharing import Share
+from pgwlm.wlm.fleet.member import Report
+from pgwlm.wlm.fleet.sharing import Share
 
 
 class Notice(NamedTuple):

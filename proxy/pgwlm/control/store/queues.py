@@ -6,10 +6,11 @@ from typing import Final
 
 from pgwlm.policy.model import Queue, Selector
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.priority import priority_name
-from pgwlm.wlm.query import ABORTED, COMPLETED, RUNNING, SHORT_LANE_CLASS, SUPERUSER_CLASS
-from pgwlm.wlm.queue import NO_LIMIT, QueueState
-from pgwlm.wlm.rules import MEGABYTE
+from pgwlm.wlm.query import ABORTED, COMPLETED
+from pgwlm.wlm.queues.priority import priority_name
+from pgwlm.wlm.queues.queue import NO_LIMIT, SHORT_LANE_CLASS, SUPERUSER_CLASS, QueueState
+from pgwlm.wlm.queues.rule_set import MEGABYTE
+from pgwlm.wlm.ticket import RUNNING
 
 _NONE: Final = -1  # how Redshift and Ocient show "automatic", "off" and "no limit"
 _LARGEST_LIMIT: Final = 2**31 - 1

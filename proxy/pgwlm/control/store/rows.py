@@ -18,8 +18,9 @@ from pgwlm.sql.redaction import HIDDEN, kept_message, kept_tags, kept_text
 from pgwlm.sql.statement import Statement
 from pgwlm.wlm.journal import MAX_KEPT_TEXT, RuleEvent
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.priority import parse_priority, priority_name
-from pgwlm.wlm.query import OUTCOMES, WAITING, Client, Query
+from pgwlm.wlm.query import OUTCOMES, Client, Query
+from pgwlm.wlm.queues.priority import parse_priority, priority_name
+from pgwlm.wlm.ticket import WAITING
 
 # In the order in which they are encoded.
 QUERY_COLUMNS: Final = (
@@ -94,7 +95,9 @@ class Encoder:
         self._sql: dict[tuple[bytes, str], bytes] = {}
 
     def finished(self, query: Query) -> bytes:
-        return self._row(query, OUTCOMES[query.outcome], query.ended_at, query.waited, query.ran)
+        return self._row(
+            query, OUTCOMES[query.outcome], query.since, query.waited, query.run.seconds
+        )
 
     def live(self, query: Query) -> bytes:
         now = time.monotonic()
@@ -105,8 +108,8 @@ class Encoder:
     def standing(self, query: Query) -> tuple[object, ...]:
         """Changes whenever `live` does, in a column that `progress` doesn't give."""
         placement = self._placement(query, _state(query))
-        times = (query.entered_at, query.started_at)
-        return (placement, times, query.memory, bool(query.estimated), self._mode)
+        times = (query.run.entered_at, query.run.started_at)
+        return (placement, times, query.run.memory, bool(query.estimated), self._mode)
 
     def progress(self, query: Query, position: int | None) -> bytes:
         """A member of the object in `live_progress`, and a comma."""
@@ -115,11 +118,11 @@ class Encoder:
             "ended_at": self._encoded_at,
             "queue_time": int(query.queue_time(now) * 1e6),
             "exec_time": int(query.execution_time(now) * 1e6),
-            "returned_rows": query.rows,
-            "returned_bytes": query.bytes,
+            "returned_rows": query.run.rows,
+            "returned_bytes": query.run.bytes,
             "metrics": _finite(_metrics(query, now)) or None,
             "position": position if query.state == WAITING else None,
-            "blocked_by": query.blocked_by,
+            "blocked_by": query.run.blocked_by,
         }
         return f'"{query.id}": {json.dumps(columns)},'.encode()
 
@@ -152,17 +155,17 @@ class Encoder:
             len(QUERY_COLUMNS),
             8, query.id,
             8, int((epoch + query.arrived_at) * 1e6),
-            8, int((epoch + query.entered_at) * 1e6),
+            8, int((epoch + query.run.entered_at) * 1e6),
             8, int((epoch + ended) * 1e6),
             8, int(waited * 1e6),
             8, int(ran * 1e6),
-            8, query.rows,
-            8, query.bytes,
-            8, query.memory,
+            8, query.run.rows,
+            8, query.run.bytes,
+            8, query.run.memory,
         )  # fmt: skip
-        started_at = query.started_at
+        started_at = query.run.started_at
         started = _pack_bigint(8, int((epoch + started_at) * 1e6)) if started_at else _NULL
-        noted = query.peaks or query.estimated or query.verdict
+        noted = query.run.peaks or query.estimated or query.verdict
         notes = self._notes(query, ended) if noted else _NOTHING_NOTED
         statement = self._statements.get(query.statement) or self._statement(query)
         sender, placement = self._sender(query), self._placement(query, outcome)
@@ -181,7 +184,7 @@ class Encoder:
             message = kept_message(verdict.message, self._mode)
             error = self._texts(f"{message} {verdict.detail}".strip()[:_TEXT_LENGTH])
         return (
-            (_numbers(_metrics(query, ended)) if query.peaks else _NULL)
+            (_numbers(_metrics(query, ended)) if query.run.peaks else _NULL)
             + (_numbers(query.estimated) if query.estimated else _NULL)
             + error
         )
@@ -234,14 +237,16 @@ class Encoder:
         hops = len(query.stays) if query.stays else 0
         key = (
             query.service_class, query.slot_count, hops, query.would_wait, query.priority,
-            query.queue_name, query.reason, query.served_by, outcome,
+            query.queue_name, query.route.reason, query.run.served_by, outcome,
         )  # fmt: skip
         fields = self._placements.get(key)
         if fields is None:
             fields = self._placements[key] = (
                 _fixed("iii?d", *key[:5])
-                + self._texts(priority_name(query.priority).title(), query.queue_name, query.reason)
-                + (self._text(query.served_by) if query.served_by else _NULL)
+                + self._texts(
+                    priority_name(query.priority).title(), query.queue_name, query.route.reason
+                )
+                + (self._text(query.run.served_by) if query.run.served_by else _NULL)
                 + self._text(outcome)
             )
         return fields
@@ -290,11 +295,15 @@ def _label(text: str) -> str:
 def _state(query: Query) -> str:
     if query.state == WAITING:
         return "QueuedWaiting"
-    return "Evicting" if query.stopping else "Returning" if query.rows else "Running"
+    return "Evicting" if query.stopping else "Returning" if query.run.rows else "Running"
 
 
 def _metrics(query: Query, until: float) -> dict[str, float]:
-    return {**query.peaks, "unsampled_time": until - query.measured_at} if query.peaks else {}
+    return (
+        {**query.run.peaks, "unsampled_time": until - query.run.measured_at}
+        if query.run.peaks
+        else {}
+    )
 
 
 def _finite(values: Mapping[str, float]) -> dict[str, float]:

@@ -176,7 +176,7 @@ class Writer:
         positions = {
             query: position
             for queue in manager.queues.values()
-            for position, query in enumerate(queue.waiters(), 1)
+            for position, query in enumerate(manager.waiters(queue), 1)
         }
         progress: list[bytes] = []
 

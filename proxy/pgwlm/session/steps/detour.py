@@ -13,9 +13,11 @@ from pgwlm.session.steps.asking import Context
 from pgwlm.session.steps.replicas import Replicas
 from pgwlm.session.waiting import Step
 from pgwlm.sql.statement import CACHEABLE, PORTABLE
+from pgwlm.wlm.admission.scaling import LAG_PAUSE, Replica, is_held_back
 from pgwlm.wlm.manager import STALL_SECONDS
-from pgwlm.wlm.query import DONE, NEVER, WAITING, Query
-from pgwlm.wlm.scaling import LAG_PAUSE, Replica, is_held_back
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.queues.rule_set import NEVER
+from pgwlm.wlm.ticket import DONE, WAITING
 
 _FOLLOW_CHECK_SECONDS: Final = 0.5
 
@@ -27,11 +29,9 @@ def may_take(context: Context, request: Request, query: Query) -> bool:
         return False
     if not context.is_autocommit(batch):
         return False
-    if context.manager.routing.route(query) is not None:
-        query.home = None  # for `submit` to refuse it
-        return False
+    if context.manager.route(query, context.clock()) is not None:
+        return False  # for `submit` to refuse it
     home = query.home
-    assert home is not None
     return not home.observe and (home.config.cache_max_time > 0 or home.config.concurrency_scaling)
 
 
@@ -44,7 +44,6 @@ class Detour:
         request: Request,
         query: Query,
     ) -> None:
-        assert query.home is not None
         self.read: LoneRead | None = None
         self.replica: Replica | None = None  # where it holds a slot
         self._context = context
@@ -81,11 +80,10 @@ class Detour:
             yield from self._follow(fill)
             entry = fill.entry
             # If the one that led never got to run, another leads. Else all would fail in turn.
-            if fill.open or fill.query.started_at:
+            if fill.open or fill.query.run.started_at:
                 break
         if entry is None or query.state == DONE:
             return None
-        assert query.rules is not None
         too_large = query.rules.may_abort_result(entry.rows, len(entry.replies), entry.columns)
         return None if too_large else entry
 
@@ -130,8 +128,7 @@ class Detour:
     def seconds_to_fill(self) -> float:
         """Ocient's max_elapsed_time_for_caching: how long it may run on after its error."""
         query = self._query
-        assert query.home is not None
-        by_limit = query.unsettled is not None and query.unsettled.rule == "max_elapsed_time"
+        by_limit = query.verdict is not None and query.verdict.rule == "max_elapsed_time"
         if not by_limit or self._fill is None or not self._fill.open:
             return 0.0
         ran = query.execution_time(self._context.clock())
@@ -159,8 +156,8 @@ class Detour:
         """A follower is in no queue, so it must see to it that it holds nobody up."""
         context, query = self._context, self._query
         fill.followers.append(context.waker.soon)
-        while fill.open and query.state != DONE and not context.manager.blocks(query.client):
+        while fill.open and query.state != DONE and not context.manager.locks.blocks(query.client):
             if context.clock() - fill.query.client.owner.stalled_since() >= STALL_SECONDS:
                 break
             yield _FOLLOW_CHECK_SECONDS
-        query.waited = context.clock() - query.arrived_at  # towards its max_queue_time
+        context.manager.waited_for_cache(query, context.clock())

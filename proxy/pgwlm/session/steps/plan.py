@@ -13,8 +13,8 @@ from pgwlm.session.waiting import Step
 from pgwlm.sql import plan
 from pgwlm.wire import messages
 from pgwlm.wire.messages import IDLE
+from pgwlm.wlm.auto.predictor import TINY_SECONDS
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.predictor import TINY_SECONDS
 from pgwlm.wlm.query import Query
 
 PROVEN_QUICK_AFTER: Final = 50  # runs
@@ -73,8 +73,9 @@ def step(context: Context, request: Request, query: Query) -> Step[None] | None:
         return None
     known = context.shared.estimates(context.clock())
     key = hash((context.state.name_scope(), work.text, work.types, request.parameters()))
-    query.estimated = known.get(key) if _is_plannable(context, request) else None
-    return _estimate(context, request, query, known, key) if query.estimated is None else None
+    estimated = known.get(key) if _is_plannable(context, request) else None
+    query.set_estimates(estimated)
+    return _estimate(context, request, query, known, key) if estimated is None else None
 
 
 def _estimate(
@@ -92,14 +93,15 @@ def _estimate(
         sizes = plan.read_sizes(relations, context.decode(rows[0][0]))
     try:
         if plans:
-            query.estimated = known[key] = plan.estimate(plans, sizes)
+            known[key] = plan.estimate(plans, sizes)
+            query.set_estimates(known[key])
     except (LookupError, TypeError, ValueError):
         return  # an extension's plan of some other shape: the statement runs unmeasured
 
 
 def _is_needed(manager: WorkloadManager, query: Query) -> bool:
     rules, statement = query.rules, query.statement
-    if rules is None or not rules.watches or statement.light or not statement.explainable:
+    if not rules.watches or statement.light or not statement.explainable:
         return False
     # Once a statement has hopped, its connection is busy and it is too late to ask.
     if not (manager.has_plan_rules if rules.hops else rules.needs_plan):

@@ -12,7 +12,9 @@ from pgwlm.session.steps.asking import BEGIN, END, Context, ask
 from pgwlm.session.steps.queue_settings import QueueSettings
 from pgwlm.session.waiting import Step
 from pgwlm.sql.statement import EFFECT_FREE
-from pgwlm.wlm.query import NO_MARK, RUNNING, Query, Verdict
+from pgwlm.wlm.query import Query, Verdict
+from pgwlm.wlm.queues.rule_set import NO_MARK
+from pgwlm.wlm.ticket import RUNNING
 
 _RETURN_ROWS: Final = ("select", "copy_to", "execute")
 _MAY_RETURN_ROWS: Final = ("insert", "update", "delete", "merge")
@@ -66,11 +68,10 @@ class Preflight:
 
 
 def _needs_purity(context: Context, query: Query) -> bool:
-    assert query.rules is not None
-    assert query.home is not None
     if query.statement.light and context.shared.detours:
         return True  # it is light by its names, and a function of the user's may bear one of them
-    return query.may_restart or (query.rules.needs_purity and not query.home.observe)
+    may_restart = query.running is not None and query.running.may_restart
+    return may_restart or (query.rules.needs_purity and not query.home.observe)
 
 
 def _needs_wrapping(context: Context, request: Request, query: Query) -> bool:
@@ -79,9 +80,9 @@ def _needs_wrapping(context: Context, request: Request, query: Query) -> bool:
     Such a batch runs in a transaction of the proxy's, which commits only once the result is whole.
     """
     rules, statement, effects = query.rules, query.statement, request.batch.effects
-    if rules is None or not rules.needs_purity or query.purity >= EFFECT_FREE:
+    if not rules.needs_purity or query.purity >= EFFECT_FREE:
         return False
-    if query.home is None or query.home.observe or not context.is_autocommit(request.batch):
+    if query.home.observe or not context.is_autocommit(request.batch):
         return False
     if effects is not None and effects.controls_transaction:
         return False

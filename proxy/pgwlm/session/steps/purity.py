@@ -26,7 +26,7 @@ def step(context: Context, request: Request, query: Query) -> Step[None] | None:
     if not (lone or only_reads(request)):
         return None
     known = context.shared.purities(context.state.name_scope(), context.clock())
-    query.purity = known.get(query.statement.fingerprint, UNRESOLVED)
+    query.set_purity(known.get(query.statement.fingerprint, UNRESOLVED))
     return _ask(context, request, query, known, lone) if query.purity == UNRESOLVED else None
 
 
@@ -38,7 +38,7 @@ def _ask(
     if sql is not None:
         rows = yield from question(context, request.batch, statement(sql))
         level = int(rows[0][0]) if rows else IMPURE
-    query.purity = level if lone else min(level, EFFECT_FREE)
+    query.set_purity(level if lone else min(level, EFFECT_FREE))
     context.shared.remember_purity(known, query.statement.fingerprint, query.purity)
 
 

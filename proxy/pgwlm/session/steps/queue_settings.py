@@ -19,7 +19,7 @@ from pgwlm.session.waiting import Step
 from pgwlm.sql.quoting import identifier, literal
 from pgwlm.sql.statement import ANY_SETTING
 from pgwlm.wire.messages import IDLE, QUERY_CANCELED
-from pgwlm.wlm.capacity import WORKER_LIMIT
+from pgwlm.wlm.auto.capacity import WORKER_LIMIT
 from pgwlm.wlm.query import Query
 
 log: Final = logging.getLogger(__name__)
@@ -53,10 +53,12 @@ class QueueSettings:
         wanted = self._lasting
         if query is not None:
             home = query.home
-            assert home is not None
-            wanted = NO_SETTINGS if home.observe else home.settings_for(query.memory) or NO_SETTINGS
+            wanted = (
+                NO_SETTINGS if home.observe else home.settings_for(query.run.memory) or NO_SETTINGS
+            )
             self._lasting = wanted
-            if query.without_workers:  # the plan stays the same, and runs as if none were spare
+            # The plan stays the same, and runs as if no worker were spare.
+            if query.running is not None and query.running.without_workers:
                 self._withheld_workers = True
                 wanted = {**wanted, WORKER_LIMIT: "0"}
         freed = self._set_by(request, wanted) if effects is not None and effects.sets else None

@@ -14,8 +14,9 @@ from pgwlm.session.waiting import EVENT, Step
 from pgwlm.wire import messages
 from pgwlm.wire.messages import HEADER
 from pgwlm.wire.outbox import Outbox
-from pgwlm.wlm.query import WAITING, Query
-from pgwlm.wlm.scaling import Replica
+from pgwlm.wlm.admission.scaling import Replica
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.ticket import WAITING
 
 CATCH_UP_SECONDS: Final = 0.5
 RETRY_SECONDS: Final = 5.0  # after a replica could not be logged in to or set up
@@ -60,7 +61,7 @@ class Replicas:
 
     def make_ready(self, replica: Replica, query: Query, read: LoneRead) -> Step[Backend | None]:
         context, url, scaling = self._context, replica.url, self._context.manager.scaling
-        nudge, scaling.nudge_due = scaling.nudge_due, False
+        nudge = scaling.take_nudge()
         primary = yield from ask(context.backend, _POSITION + (_NUDGE if nudge else b"") + END)
         known = self._backends.get(url)
         if url not in self._backends or (known is not None and known.state == CLOSED):
@@ -109,8 +110,7 @@ class Replicas:
 
     def _reproduce(self, url: str, backend: Backend, query: Query, read: LoneRead) -> Step[bool]:
         scheduler, home, client = self._context.manager.scheduler, query.home, self._eligibility
-        assert home is not None
-        budget = scheduler.memory.budget(home, query, scheduler.capacity.cores)
+        budget = scheduler.grants.budget(home, query)
         wanted = {**client.settings, **home.settings_for(budget), "role": client.role}
         sql = _REPRODUCE.format(json.dumps(wanted).encode().hex()).encode()
         differs = self._set_up.pop(url, None) != sql

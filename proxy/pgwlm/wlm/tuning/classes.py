@@ -4,8 +4,8 @@ from itertools import permutations
 from typing import Final
 
 from pgwlm.policy import values
-from pgwlm.wlm.predictor import BRIEF_SECONDS, MUCH_LONGER
-from pgwlm.wlm.short_lane import LONGEST_ADAPTIVE
+from pgwlm.wlm.admission.short_lane import LONGEST_ADAPTIVE
+from pgwlm.wlm.auto.predictor import BRIEF_SECONDS, MUCH_LONGER
 from pgwlm.wlm.tuning.history import Record, Sender, order_of
 
 INTERACTIVE: Final = "interactive"

@@ -3,7 +3,7 @@
 from heapq import heappop, heappush
 from typing import Final
 
-from pgwlm.wlm.query import NEVER
+from pgwlm.wlm.queues.rule_set import NEVER
 from pgwlm.wlm.tuning.demand import pace
 from pgwlm.wlm.tuning.history import Record, Server
 

@@ -15,17 +15,9 @@ from pgwlm.policy.settings import Settings
 from pgwlm.sql.statement import IMPURE, PLAIN
 from pgwlm.wlm.journal import RuleEvent
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import (
-    COMPLETED,
-    NEVER,
-    REFUSED,
-    RUNNING,
-    WAITING,
-    Client,
-    Owner,
-    Query,
-    Verdict,
-)
+from pgwlm.wlm.query import COMPLETED, REFUSED, Client, Owner, Query, Verdict
+from pgwlm.wlm.queues.rule_set import NEVER
+from pgwlm.wlm.ticket import RUNNING, WAITING
 from pgwlm.wlm.tuning.history import NO_RECORD, History, Record, Sender, Server
 from pgwlm.wlm.tuning.machine import Job, Machine
 
@@ -85,13 +77,10 @@ class _Connection(Owner):
 
     def send_as(self, sender: Sender) -> None:
         client, self.sender = self.client, sender
-        client.user = sender.user
+        client.identify(sender.user, sender.application_name, sender.superuser)
         client.database = sender.database
-        client.login_roles = sender.roles
-        client.superuser = sender.superuser
-        client.application_name = sender.application_name
-        client.settings = sender.settings
-        client.routes = None
+        client.set_roles(sender.roles)
+        client.set_settings(sender.settings)
 
     def start(self, query: Query) -> None:
         self._asked.append(self)
@@ -101,7 +90,7 @@ class _Connection(Owner):
         self._asked.append(self)
 
     def restart(self, query: Query) -> bool:
-        if self.job is None or query.purity < PLAIN or query.rows:
+        if self.job is None or query.purity < PLAIN or query.run.rows:
             return False
         self.restarting = True
         self._asked.append(self)
@@ -181,9 +170,9 @@ class _Simulation:
         self._stirred_at = now
 
         query = Query(connection.client, record.statement, record.text, now)
-        query.purity = PLAIN if record.statement.read else IMPURE
-        query.estimated = record.estimated
-        refusal = manager.routing.route(query)
+        query.set_purity(PLAIN if record.statement.read else IMPURE)
+        query.set_estimates(record.estimated)
+        refusal = manager.route(query, now)
         self._replay.queues[index] = query.queue_name
         if not connection.connected:
             connection.connected = manager.connect(connection.client) is None
@@ -216,15 +205,15 @@ class _Simulation:
     def _start(self, connection: _Connection, query: Query, now: float) -> None:
         record = self._records[connection.index]
         most_workers = self._most_workers.get(query.queue_name, record.workers)
-        most_workers = 0 if query.without_workers else most_workers
+        most_workers = 0 if query.running and query.running.without_workers else most_workers
         connection.job = self._machine.start(connection.number, record, most_workers)
         self._beat_by(min(query.due, now + self._manager.settings.sample_interval), now)
 
     def _complete(self, connection: _Connection, record: Record, now: float) -> None:
         query = connection.query
         assert query is not None
-        query.rows, query.bytes = record.rows, record.bytes
-        if query.rows > query.row_mark or query.bytes > query.byte_mark:
+        query.run.count(record.rows, record.bytes)
+        if record.rows > query.run.row_mark or record.bytes > query.run.byte_mark:
             self._manager.review(query, now)
         verdict = connection.verdict
         self._finish(connection, query, COMPLETED if verdict is None else verdict.outcome, now)
@@ -252,7 +241,6 @@ class _Simulation:
         following = self._history.following[index]
         if following == NO_RECORD:
             self._manager.disconnect(connection.client, now)
-            connection.client.query = None
             del self._connections[connection.number]
             return
         due = self._records[following].arrived_at

@@ -5,7 +5,8 @@ from typing import Final
 
 from pgwlm.policy.durations import duration
 from pgwlm.policy.settings import Settings
-from pgwlm.wlm.router import Identity, Router
+from pgwlm.wlm.queues.router import Router
+from pgwlm.wlm.queues.selectors import Identity
 from pgwlm.wlm.tuning.classes import (
     INTERACTIVE,
     LOADS,
@@ -127,7 +128,7 @@ def _members(records: list[Record], queues: list[QueueDraft]) -> dict[str, list[
         sender = record.sender
         label = sender.settings.get("query_group", "")
         who = Identity(sender.roles, False, sender.database, sender.application_name, label)
-        members[router.route(who, record.statement, b"").queue_name].append(record)
+        members[router.route(who, record.statement, b"").queue.name].append(record)
     return members
 
 

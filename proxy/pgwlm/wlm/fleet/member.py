@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from pgwlm.wlm.capacity import CORE
-from pgwlm.wlm.lease import Lease
+from pgwlm.wlm.auto.capacity import CORE
+from pgwlm.wlm.fleet.lease import Lease
+from pgwlm.wlm.fleet.sharing import Share
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import NEVER, RUNNING, WAITING
-from pgwlm.wlm.queue import NO_LIMIT, QueueState
-from pgwlm.wlm.sharing import Share
+from pgwlm.wlm.queues.queue import NO_LIMIT, QueueState
+from pgwlm.wlm.queues.rule_set import NEVER
 
 PERIOD: Final = 0.25  # a proxy reports at least this often
 _LOAD_PERIOD: Final = 0.1
@@ -58,8 +58,6 @@ class Fleet:
         self._period_ends = self._load_due = 0.0
         self._load = 0
         self._held_back = False
-        for queue in manager.queues.values():
-            queue.lease = None  # one from another fleet is worth nothing in this one
         manager.limits_changed = self._follow_limits
         self._follow_limits()
 
@@ -67,9 +65,8 @@ class Fleet:
         """Go back to having every slot."""
         self.cut_off(now)
         self._manager.limits_changed = None
-        for queue in self.leases:
-            queue.lease = None
         self.leases = {}
+        self._manager.scheduler.grants.quotas = {}
         self._dispatch(now)
 
     def due(self) -> float:
@@ -91,8 +88,8 @@ class Fleet:
             self._load_due = now + _LOAD_PERIOD
             self._load = round(manager.scheduler.capacity.load / _LOAD_STEP) * _LOAD_STEP
             self._held_back = manager.wants_fast_samples()
-        holders = self._lock_holders()
-        seen_at = manager.blockers_seen_at if holders else 0.0
+        holders = [pid for pid in manager.locks.chain if pid not in manager.clients]
+        seen_at = manager.locks.seen_at if holders else 0.0
         return Report(shares, self._load, self._held_back, holders, seen_at)
 
     def takes_slots(self, report: Report) -> bool:
@@ -116,7 +113,7 @@ class Fleet:
         self._show_others()
         for proxy, report in others.items():
             if proxy not in earlier or report.locks_seen_at != earlier[proxy].locks_seen_at:
-                self._admit_lock_holder(report.lock_holders, now)
+                self._manager.locks.admit_one_of(report.lock_holders, now)
         self._dispatch(now)
 
     def cut_off(self, now: float) -> None:
@@ -132,13 +129,12 @@ class Fleet:
         }
 
     def _follow_limits(self) -> None:
-        self.leases = {}
-        for queue in self._manager.queues.values():
-            if queue.limit == NO_LIMIT or queue.observe:
-                queue.lease = None
-            else:
-                lease = queue.lease = queue.lease or Lease(queue, self._wake)
-                self.leases[queue] = lease
+        self.leases = {
+            queue: self.leases.get(queue) or Lease(queue, self._wake)
+            for queue in self._manager.queues.values()
+            if queue.limit != NO_LIMIT and not queue.observe
+        }
+        self._manager.scheduler.grants.quotas = dict(self.leases)
         self._show_others()
         self._wake()
 
@@ -155,7 +151,7 @@ class Fleet:
             if self._is_cut_off:
                 lease.cut_off()
         manager, reports = self._manager, list(others.values())
-        manager.lock_holders_elsewhere = {pid for each in reports for pid in each.lock_holders}
+        manager.locks.holders_elsewhere = {pid for each in reports for pid in each.lock_holders}
         # Room is left for a proxy that waits, up to an even part of the server.
         capacity = manager.scheduler.capacity
         busy = [each for each in reports if each.load or each.held_back]
@@ -166,31 +162,8 @@ class Fleet:
         for lease in self.leases.values():
             lease.forget_first()
         for queue in list(self._manager.queues.values()):
-            if queue.waiting or queue.incoming:
-                self._manager.dispatch(queue, now)
-
-    def _lock_holders(self) -> list[int]:
-        manager = self._manager
-        if not manager.blockers:
-            return []
-        chain = [query.client.pid for query in manager.live if query.state == RUNNING]
-        seen = set(chain)
-        for pid in chain:  # grows as it is walked
-            unseen = set(manager.blockers.get(pid, ())) - seen
-            seen |= unseen
-            chain.extend(sorted(unseen))
-        return [pid for pid in chain if pid not in manager.clients]
-
-    def _admit_lock_holder(self, pids: list[int], now: float) -> None:
-        """One at a time, as within a proxy."""
-        manager = self._manager
-        if not pids or any(query.over_limit and not query.blocked_by for query in manager.live):
-            return
-        for pid in pids:
-            client = manager.clients.get(pid)
-            if client is not None and client.query is not None and client.query.state == WAITING:
-                manager.admit_lock_holder(client.query, now)
-                return
+            self._manager.scheduler.dispatch(queue, now)
+        self._manager.deliver()
 
 
 def _essentials(report: Report) -> Report:

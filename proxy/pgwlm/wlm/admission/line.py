@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable
 from typing import Final
 
-from pgwlm.wlm.priority import levels
-from pgwlm.wlm.query import Query
+from pgwlm.wlm.query import Client, Query
+from pgwlm.wlm.queues.priority import levels
 
 ROUNDS_PER_LEVEL: Final = 4.0
-URGENT_ROUNDS: Final = 16.0
-HURRIED_ROUNDS: Final = 1e6
+_MID_WORK_ROUNDS: Final = 16.0
+_HURRIED_ROUNDS: Final = 1e6
 MOST_PASSED_SECONDS: Final = 1200.0
 _SLACK: Final = 64  # stale heap entries that are tolerated beyond the live ones
 
@@ -26,12 +26,11 @@ Entry = tuple[float, int, "Flow"]
 class Flow:
     def __init__(self, key: FlowKey, head_start: float, joined: float) -> None:
         self.key = key
-        self.priority = key[3]
         self.head_start = head_start
         self.turn = joined  # the round in which it joined, or last had a query start
         self.places: list[tuple[float, int, Place]] = []
         self.size = 0
-        self.ticket = 0  # marks its one live entry in the line
+        self.serial = 0  # marks its one live entry in the line
 
 
 class Place:
@@ -40,6 +39,9 @@ class Place:
         self.line = line
         self.flow = flow
         self.predicted = predicted
+
+    def suits(self, query: Query) -> bool:
+        return self.flow.key == _key_of(query)
 
 
 class Line:
@@ -53,21 +55,19 @@ class Line:
         self._aside: dict[str, list[Entry]] = {}  # flows that can't start, by what stops them
         self._entries = 0  # made since stale ones were last swept out
         self._round = 0.0
-        self._tickets = 0
+        self._serials = 0
 
     def join(self, query: Query, predicted: float) -> Place:
         """With `predicted` seconds, shorter queries go first; pass 0 for order of arrival."""
-        end_user = query.statement.tags.get("user", "")
-        bonus = HURRIED_ROUNDS if query.hurried else URGENT_ROUNDS if query.urgent else 0.0
-        key = (query.queue_name, query.user, end_user, query.priority, bonus)
+        key = _key_of(query)
         flow = self._flows.get(key)
         if flow is None:
-            head_start = ROUNDS_PER_LEVEL * levels(query.priority) + bonus
+            head_start = ROUNDS_PER_LEVEL * levels(query.priority) + head_start_of(query.client)
             flow = self._flows[key] = Flow(key, head_start, self._round)
         place = Place(query, self, flow, predicted)
-        self._tickets += 1
+        self._serials += 1
         order = predicted if self._shortest_first else query.since + _passed_for(predicted)
-        heapq.heappush(flow.places, (order, self._tickets, place))
+        heapq.heappush(flow.places, (order, self._serials, place))
         flow.size += 1
         self.size += 1
         self.seconds += predicted
@@ -86,7 +86,7 @@ class Line:
             flow.turn = self._round
         if flow.size == 0:
             del self._flows[flow.key]
-            flow.ticket = 0
+            flow.serial = 0
             flow.places = []
             return
         if len(flow.places) > 2 * flow.size + _SLACK:
@@ -122,7 +122,7 @@ class Line:
             waiting = [place for _, _, place in sorted(flow.places) if place.query is not None]
             for index, place in enumerate(waiting):
                 assert place.query is not None
-                ranked.append((_rank_of(flow, turn, place), flow.ticket, place.query))
+                ranked.append((_rank_of(flow, turn, place), flow.serial, place.query))
                 turn = self._round + index + 1
         ranked.sort(key=lambda entry: (entry[0], entry[1]))
         return [query for _, _, query in ranked]
@@ -143,14 +143,24 @@ class Line:
         if self._entries > 2 * len(self._flows) + _SLACK:
             self._entries = 0
             for heap in [self._order, *self._aside.values()]:
-                heap[:] = [entry for entry in heap if entry[1] == entry[2].ticket]
+                heap[:] = [entry for entry in heap if entry[1] == entry[2].serial]
                 heapq.heapify(heap)
         self._entries += 1
-        self._tickets += 1
-        flow.ticket = self._tickets
+        self._serials += 1
+        flow.serial = self._serials
         head = flow.places[0][2]
         rank = head.predicted if self._shortest_first else _rank_of(flow, flow.turn, head)
-        heapq.heappush(self._order, (rank, flow.ticket, flow))
+        heapq.heappush(self._order, (rank, flow.serial, flow))
+
+
+def head_start_of(client: Client) -> float:
+    """In rounds. One that is part-way through its work may hold locks that others need."""
+    return _HURRIED_ROUNDS if client.hurried else _MID_WORK_ROUNDS if client.mid_work else 0.0
+
+
+def _key_of(query: Query) -> FlowKey:
+    end_user = query.statement.tags.get("user", "")
+    return query.queue_name, query.user, end_user, query.priority, head_start_of(query.client)
 
 
 def _passed_for(predicted: float) -> float:
@@ -163,8 +173,8 @@ def _passed_for(predicted: float) -> float:
 
 def _head(heap: list[Entry]) -> Query | None:
     while heap:
-        _, ticket, flow = heap[0]
-        if ticket == flow.ticket:
+        _, serial, flow = heap[0]
+        if serial == flow.serial:
             return flow.places[0][2].query
         heapq.heappop(heap)
     return None

@@ -4,18 +4,16 @@ The plan is wanted only for a fingerprint that has never finished, or that is er
 run time has lately jumped, because of its parameters or because the data has changed.
 """
 
-from collections import OrderedDict
 from typing import Final
 
+from pgwlm.wlm.profile import UNKNOWN_SECONDS, Profile
 from pgwlm.wlm.query import COST_UNASKED, Query
 
 GENERATION: Final = 10_000  # at most twice this many fingerprints are remembered
 TINY_SECONDS: Final = 0.02
 BRIEF_SECONDS: Final = 0.1
 SHORT_SECONDS: Final = 0.25
-UNKNOWN_SECONDS: Final = 0.5
 MUCH_LONGER: Final = 8.0
-PROVEN_AFTER: Final = 3  # runs
 ESTABLISHED_AFTER: Final = 20  # runs; one overrun among so many may be the server's hiccup
 ERRATIC_RUNS: Final = 100  # without another jump, until a fingerprint is trusted again
 
@@ -25,38 +23,6 @@ _FIRST_SECONDS_PER_COST: Final = 5e-6
 _OPAQUE_COST: Final = 1.0  # a cheaper plan only calls functions, and can't see into them
 _MOST_DOUBLINGS: Final = 3
 _RUNS_PER_HALVING: Final = 20
-
-
-class Profile:
-    def __init__(self) -> None:
-        self.runs = 0  # to the end
-        self.typical = UNKNOWN_SECONDS
-        self.high = 0.0  # follows a slow run at once, and a fast one gradually
-        self.tiny = False
-        self.brief = False
-
-        self.erratic = 0  # runs to go
-        self.slow_seconds = 0.0  # a slow run, and its plan's cost if that is known
-        self.slow_cost = 0.0
-        self.strikes = 0  # overruns while it has been erratic
-        self.barred = 0  # runs for which it still counts as slow, whatever they take
-        self.overrunning = 0
-
-        self.processes = 1.0  # how many it keeps runnable
-        self.samples = 0
-        self.doublings = 0  # of its memory budget
-        self.runs_unspilled = 0
-        self.waiters: OrderedDict[Query, None] | None = None  # whose places depend on it
-
-    def proven(self) -> bool:
-        return self.runs >= PROVEN_AFTER and self.erratic == 0
-
-    def suspect(self) -> bool:
-        return self.barred > 0 or self.overrunning > 0
-
-    def judge(self) -> None:
-        self.tiny = self.proven() and self.typical < TINY_SECONDS
-        self.brief = self.runs > 0 and self.typical < BRIEF_SECONDS and not self.suspect()
 
 
 class Predictor:
@@ -108,18 +74,17 @@ class Predictor:
             return min(profile.typical, cost * self.seconds_per_cost)
         return profile.typical
 
-    def ran(self, query: Query, seconds: float, to_the_end: bool) -> bool:
-        """Returns whether there are waiters whose prediction this may have changed."""
-        profile = self.profile(query)
+    def ran(self, query: Query, seconds: float, to_the_end: bool) -> None:
+        profile, peaks = self.profile(query), query.run.peaks
         if profile.tiny and seconds < TINY_SECONDS:
             profile.runs += 1
             profile.typical += _WEIGHT * (seconds - profile.typical)
             profile.high += _WEIGHT * (seconds - profile.high)
-            return profile.waiters is not None
-        if query.peaks is not None:
+            return
+        if peaks is not None:
             # A wait for someone's lock says nothing about the next run.
-            seconds = max(0.0, seconds - query.peaks.get("query_blocked_time", 0.0))
-            _note_spill(profile, query.peaks.get("query_temp_blocks_to_disk", 0.0) > 0)
+            seconds = max(0.0, seconds - peaks.get("query_blocked_time", 0.0))
+            _note_spill(profile, peaks.get("query_temp_blocks_to_disk", 0.0) > 0)
         seconds /= self.crowding
         if to_the_end or (profile.runs > 0 and seconds > max(profile.typical, SHORT_SECONDS)):
             self._calibrate(query.cost, seconds)
@@ -127,7 +92,6 @@ class Predictor:
             _note_run(profile, seconds)
         else:  # cut short, so it would have taken at least this long
             profile.high = max(profile.high, seconds)
-        return profile.waiters is not None
 
     def overran(self, query: Query, seconds: float) -> None:
         """It was let past the line as short, and isn't. `overrun_ended` must follow."""
@@ -140,19 +104,20 @@ class Predictor:
         profile.erratic = ERRATIC_RUNS
         profile.high = max(profile.high, seconds)
         profile.slow_seconds = max(profile.slow_seconds, seconds)
-        profile.judge()
-        self.costed(query)
+        _judge(profile)
+        self.costed(query, query.cost)
 
-    def costed(self, query: Query) -> None:
+    def costed(self, query: Query, cost: float) -> None:
         """The plan of one that overran tells its fingerprint's slow runs from the quick ones."""
         profile = self.profile(query)
-        if query.overran and query.cost > 0 and profile.barred:
-            profile.slow_cost = query.cost
+        query.cost = cost
+        if query.overran and cost > 0 and profile.barred:
+            profile.slow_cost = cost
 
     def overrun_ended(self, query: Query) -> None:
         profile = self.profile(query)
         profile.overrunning -= 1
-        profile.judge()
+        _judge(profile)
 
     def seen_using(self, query: Query, processes: float, seconds: float) -> None:
         profile = self.profile(query)
@@ -167,6 +132,11 @@ class Predictor:
         if cost > _OPAQUE_COST and seconds > TINY_SECONDS:
             error = seconds / (cost * self.seconds_per_cost)
             self.seconds_per_cost *= max(1 / MUCH_LONGER, min(error, MUCH_LONGER)) ** _WEIGHT
+
+
+def _judge(profile: Profile) -> None:
+    profile.tiny = profile.proven() and profile.typical < TINY_SECONDS
+    profile.brief = profile.runs > 0 and profile.typical < BRIEF_SECONDS and not profile.suspect()
 
 
 def _note_run(profile: Profile, seconds: float) -> None:
@@ -186,7 +156,7 @@ def _note_run(profile: Profile, seconds: float) -> None:
     profile.barred = max(0, profile.barred - 1)
     profile.typical += weight * (seconds - profile.typical)
     profile.high = max(seconds, profile.high + _WEIGHT * (seconds - profile.high))
-    profile.judge()
+    _judge(profile)
 
 
 def _note_slow_plan(profile: Profile, cost: float, seconds: float) -> None:

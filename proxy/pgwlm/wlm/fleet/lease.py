@@ -6,23 +6,24 @@ coordinator is the one exception.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-from pgwlm.wlm import sharing
-from pgwlm.wlm.line import ROUNDS_PER_LEVEL, URGENT_ROUNDS
-from pgwlm.wlm.priority import levels
-from pgwlm.wlm.query import NEVER, WAITING, Query
-from pgwlm.wlm.sharing import Share
-
-if TYPE_CHECKING:
-    from pgwlm.wlm.queue import QueueState
+from pgwlm.wlm.admission.grants import Quota
+from pgwlm.wlm.admission.line import ROUNDS_PER_LEVEL, head_start_of
+from pgwlm.wlm.fleet import sharing
+from pgwlm.wlm.fleet.sharing import Share
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.queues.priority import levels
+from pgwlm.wlm.queues.queue import QueueState
+from pgwlm.wlm.queues.rule_set import NEVER
+from pgwlm.wlm.ticket import WAITING
 
 PATIENCE: Final = 0.02  # a line that has stood still for this long claims a slot that is in demand
 _SHORTEST_ROUND: Final = 1.0
 
 
-class Lease:
-    def __init__(self, queue: "QueueState", wake: Callable[[], None]) -> None:
+class Lease(Quota):
+    def __init__(self, queue: QueueState, wake: Callable[[], None]) -> None:
         """`wake` asks for `propose` to be called soon."""
         self.held = 0
         self.allowed = 0  # less than `held` while slots are to be given up as they come free
@@ -70,7 +71,6 @@ class Lease:
             self._wake()
 
     def obtainable(self) -> int:
-        """Slots that a waiter can have as soon as they are handed over."""
         busy = sum([min(share.held, share.want) for share in self._before + self._after])
         return max(0, self.limit - busy - self._queue.in_use)
 
@@ -146,5 +146,5 @@ class Lease:
     def _rank(self, query: Query) -> float:
         """Priority is a head start of some rounds, as it is within a line."""
         rounds = ROUNDS_PER_LEVEL * (levels(query.priority) - levels(self._queue.priority))
-        rounds += URGENT_ROUNDS if query.client.mid_work else 0.0
+        rounds += head_start_of(query.client)
         return self._stuck_since(query) + self.clock_offset - rounds * self._round

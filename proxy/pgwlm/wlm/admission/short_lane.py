@@ -6,19 +6,21 @@ guesses. Guesses may fill only part of it, so that wrong ones never keep the oth
 
 from typing import Final
 
-from pgwlm.policy.model import Policy
-from pgwlm.wlm.line import Line
-from pgwlm.wlm.predictor import (
+from pgwlm.policy.model import Policy, Queue
+from pgwlm.wlm.admission.line import Line
+from pgwlm.wlm.auto.predictor import (
     BRIEF_SECONDS,
     ESTABLISHED_AFTER,
     MUCH_LONGER,
     SHORT_SECONDS,
     TINY_SECONDS,
     Predictor,
-    Profile,
 )
-from pgwlm.wlm.query import SUPERUSER_CLASS, Query
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS, SUPERUSER_CLASS, QueueState
+from pgwlm.wlm.ticket import Running
 
+LANE_NAME: Final = "short query queue"
 LIGHT_SECONDS: Final = 2.0  # the stay of a catalog query
 LONGEST_ADAPTIVE: Final = 5.0
 DISTRUST_SECONDS: Final = 600.0
@@ -28,21 +30,21 @@ _OVERRUN: Final = 2.0  # a predicted query is sent home at this multiple of the 
 
 class ShortLane:
     def __init__(self, predictor: Predictor) -> None:
+        self.queue = QueueState(Queue(LANE_NAME), SHORT_LANE_CLASS, False)
         self.accelerating = False
         self.light = Line()
         self.proven = Line()
         self.guesses = Line()
-        self.guesses_running = 0
         self.overrunning: dict[Query, None] = {}  # they run on, past the line
         self._predictor = predictor
         self._fixed_limit = 0.0
-        self._slots = 0
-        self._caught: dict[str, float] = {}  # by user: until when
+        self._distrusted: dict[str, float] = {}  # by user: until when
 
     def configure(self, policy: Policy) -> None:
         self.accelerating = policy.short_query_queue
         self._fixed_limit = policy.short_query_max_time
-        self._slots = policy.short_query_slots
+        config = Queue(LANE_NAME, query_concurrency=policy.short_query_slots)
+        self.queue.configure(config, SHORT_LANE_CLASS, False)
 
     def limit(self) -> float:
         """Unless it is fixed, short means much shorter than what there is to wait behind."""
@@ -52,11 +54,11 @@ class ShortLane:
     def waiting(self) -> int:
         return self.light.size + self.proven.size + self.guesses.size
 
-    def has_room_for_guess(self, query: Query, cores: int) -> bool:
+    def room_for_guesses(self, query: Query, predicted: float, cores: int) -> int:
         """One more slot is kept for what looks tiny, as wrong guesses hold theirs for long."""
         founded = query.cost > 0 or self._predictor.profile(query).runs > 0
-        spare = int(founded and query.predicted < TINY_SECONDS and self._slots > 2)
-        return self.guesses_running < max(1, min(self._slots // 2, cores)) + spare
+        spare = int(founded and predicted < TINY_SECONDS and self.queue.limit > 2)
+        return max(1, min(self.queue.limit // 2, cores)) + spare
 
     def considers(self, query: Query) -> bool:
         """Whether the query is of a kind that may enter, if it is short."""
@@ -64,7 +66,6 @@ class ShortLane:
             return False
         if query.statement.light:
             return True
-        assert query.home is not None
         ordinary = query.home.service_class != SUPERUSER_CLASS and query.slot_count == 1
         return ordinary and self.accelerating and query.statement.read
 
@@ -72,14 +73,14 @@ class ShortLane:
         if not self.considers(query):
             return None
         profile, limit = self._predictor.profile(query), self.limit()
-        if query.home is not None and query.home.auto and not self._fixed_limit:
+        if query.home.auto and not self._fixed_limit:
             # Beside work that is hardly longer, it would only slow both. It goes next instead.
             limit = min(limit, max(BRIEF_SECONDS, self._predictor.long_run / _CLEARLY_LONGER))
         if query.statement.light:
             return self.light if profile.high < LIGHT_SECONDS else None
         if profile.runs == 0 and query.cost <= 0:
             predicted = profile.high  # there is nothing to go by, so it gets a try
-        if max(predicted, query.ran) >= limit:
+        if max(predicted, query.run.seconds) >= limit:
             return None
         if profile.proven():
             return self.proven if predicted < (self._fixed_limit or BRIEF_SECONDS) else self.guesses
@@ -91,19 +92,20 @@ class ShortLane:
             return LIGHT_SECONDS
         return self._fixed_limit or _OVERRUN * self.limit() * self._predictor.crowding
 
-    def is_trusted(self, query: Query, profile: Profile) -> bool:
+    def is_trusted(self, query: Query) -> bool:
         """Whether it may pass the line of an automatic queue with no way to take that back.
 
         Finding out if it could be restarted takes longer than most dashboard queries do.
         """
+        profile = self._predictor.profile(query)
         if profile.runs < ESTABLISHED_AFTER or profile.erratic:
             return False
-        return not self._caught or self._caught.get(query.user, 0.0) <= query.since
+        return not self._distrusted or self._distrusted.get(query.user, 0.0) <= query.since
 
-    def overran(self, query: Query, seconds: float) -> None:
+    def overran(self, query: Query, running: Running, seconds: float) -> None:
         query.overran = True
-        if not query.blocked_by:  # else the fault is the lock holder's
-            if query.on_trust:
+        if not query.run.blocked_by:  # else the fault is the lock holder's
+            if running.on_trust:
                 self._distrust(query.user, query.since + seconds)
             self.overrunning[query] = None
             self._predictor.overran(query, seconds)
@@ -115,5 +117,5 @@ class ShortLane:
             self._predictor.overrun_ended(query)
 
     def _distrust(self, user: str, now: float) -> None:
-        self._caught = {name: until for name, until in self._caught.items() if until > now}
-        self._caught[user] = now + DISTRUST_SECONDS
+        self._distrusted = {name: until for name, until in self._distrusted.items() if until > now}
+        self._distrusted[user] = now + DISTRUST_SECONDS

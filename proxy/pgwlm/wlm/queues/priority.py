@@ -1,6 +1,7 @@
 """Priority is one positive number. Redshift's names are points on its scale."""
 
 import math
+from contextlib import suppress
 from typing import Final
 
 from pgwlm.policy.model import PRIORITIES, Queue
@@ -27,17 +28,17 @@ def parse_priority(text: str) -> float:
     if named is not None:
         return named
     try:
-        return max(FLOOR, parse_amount(text))
+        return max(FLOOR, parse_amount("priority", text))
     except ValueError:
         names = ", ".join(PRIORITIES)
         raise ValueError(f'priority "{text}" is not a number or one of {names}') from None
 
 
-def parse_amount(text: str) -> float:
-    amount = float(text)
-    if not 0 <= amount < math.inf:
-        raise ValueError(text)
-    return amount
+def parse_amount(name: str, text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ValueError(f'{name} "{text}" is not a number of at least 0')
 
 
 def levels(priority: float) -> float:

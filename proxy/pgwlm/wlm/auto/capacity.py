@@ -7,8 +7,11 @@ ones never keeps the line itself from moving.
 
 from typing import Final
 
-from pgwlm.wlm.predictor import MUCH_LONGER, SHORT_SECONDS, TINY_SECONDS, Profile
-from pgwlm.wlm.query import NEVER, Query
+from pgwlm.wlm.auto.predictor import MUCH_LONGER, SHORT_SECONDS, TINY_SECONDS
+from pgwlm.wlm.profile import Profile
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.queues.rule_set import NEVER
+from pgwlm.wlm.ticket import Running
 
 SLOTS_WHILE_STALE: Final = 5
 WORKER_LIMIT: Final = "max_parallel_workers"
@@ -22,6 +25,17 @@ _GUESSES_PER_CORE: Final = 2
 _UNCROWDED_PER_CORE: Final = 2
 
 
+class Load:
+    """What one running query puts on the server."""
+
+    def __init__(self, query: Query, running: Running, predicted: float) -> None:
+        self.query = query
+        self.running = running
+        self.predicted = predicted  # seconds; 0 if it started as too small to count
+        self.size = 0
+        self.counted = 0  # its part of `Capacity.load`
+
+
 class Capacity:
     def __init__(self) -> None:
         self.cores = 2
@@ -29,7 +43,7 @@ class Capacity:
         self.fresh_until = -NEVER  # samples are stale after this
         self.load = 0  # of the statements that took their turn
         self.elsewhere = 0  # left to the other proxies of a fleet
-        self.charged: dict[Query, int] = {}  # each with its part of `load`
+        self.charged: dict[Query, Load] = {}
 
     def has_room(self, running_in_queue: int, now: float) -> bool:
         if now > self.fresh_until:
@@ -45,11 +59,11 @@ class Capacity:
             return False
         much_longer = MUCH_LONGER * max(seconds, TINY_SECONDS)
         peers = guesses = _ROOM
-        for query in self.charged:
-            if query.predicted > 0 and max(query.predicted, now - query.since) < much_longer:
-                peers += query.load
-            if query.guessed:
-                guesses += query.load
+        for query, load in self.charged.items():
+            if load.predicted > 0 and max(load.predicted, now - query.since) < much_longer:
+                peers += load.size
+            if load.running.guessed:
+                guesses += load.size
         full = self._full()
         return peers <= full and (proven or guesses <= _GUESSES_PER_CORE * full)
 
@@ -66,46 +80,49 @@ class Capacity:
         return running_in_queue + max(0, free)
 
     def crowding(self) -> float:
-        everything = sum([query.load for query in self.charged])
+        everything = sum([load.size for load in self.charged.values()])
         return max(1.0, everything / (_UNCROWDED_PER_CORE * self.cores * CORE))
 
     def withhold_workers(self, query: Query, waiting_seconds: float, now: float) -> None:
         """For a read that has just started, if waiters would fill its workers' cores for as long as
         it runs. They get more done there: workers repeat some of the work, and wait for each other.
         """
-        statement = query.statement
-        assert query.home is not None
+        statement, load = query.statement, self.charged.get(query)
         chosen = WORKER_LIMIT in query.home.config.settings
-        if chosen or query.passed or statement.light or not statement.read:
+        if chosen or load is None or load.running.passed or statement.light or not statement.read:
             return
         if query.priority > _NORMAL_PRIORITY or self.memory_pressure or now > self.fresh_until:
             return
-        workers = max(_USUAL_WORKERS, query.load / CORE - 1)
-        if waiting_seconds >= query.predicted * min(self.cores - 1.0, workers):
-            query.without_workers = True
-            self.charge(query, min(query.load / CORE, 1.0))
+        workers = max(_USUAL_WORKERS, load.size / CORE - 1)
+        if waiting_seconds >= load.predicted * min(self.cores - 1.0, workers):
+            load.running.without_workers = True
+            self._charge(load, min(load.size / CORE, 1.0))
 
-    def expect(self, query: Query, profile: Profile) -> None:
-        short = profile.runs > 0 and query.predicted < SHORT_SECONDS
-        self.charge(query, max(profile.processes, _LEAST_IF_SHORT if short else _LEAST_IF_LONG))
+    def expect(self, query: Query, running: Running, profile: Profile, predicted: float) -> None:
+        least = _LEAST_IF_SHORT if profile.runs and predicted < SHORT_SECONDS else _LEAST_IF_LONG
+        self._charge(Load(query, running, predicted), max(profile.processes, least))
 
-    def observe(self, query: Query, runnable: float) -> None:
+    def observe(self, query: Query, running: Running, runnable: float) -> None:
         """Fewer processes than before may be a lull between two phases. None at all is a wait."""
-        before = query.load / CORE
-        self.charge(query, (runnable + before) / 2 if 0 < runnable < before else runnable)
-
-    def charge(self, query: Query, processes: float) -> None:
-        query.load = int(processes * CORE)
-        self.recount(query)
+        load = self.charged.get(query) or Load(query, running, 0.0)
+        before = load.size / CORE
+        self._charge(load, (runnable + before) / 2 if 0 < runnable < before else runnable)
 
     def recount(self, query: Query) -> None:
-        part = 0 if query.passed else query.load
-        self.load += part - self.charged.get(query, 0)
-        self.charged[query] = part
+        load = self.charged.get(query)
+        if load is not None:
+            self.load -= load.counted
+            load.counted = 0 if load.running.passed else load.size
+            self.load += load.counted
 
     def discharge(self, query: Query) -> None:
-        self.load -= self.charged.pop(query, 0)
-        query.load = -1
+        if query in self.charged:
+            self.load -= self.charged.pop(query).counted
+
+    def _charge(self, load: Load, processes: float) -> None:
+        load.size = int(processes * CORE)
+        self.charged[load.query] = load
+        self.recount(load.query)
 
     def _full(self) -> int:
         return max(CORE, self.cores * CORE - self.elsewhere)

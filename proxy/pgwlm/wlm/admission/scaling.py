@@ -5,7 +5,7 @@ from typing import Final
 
 from pgwlm.policy.model import METRICS
 from pgwlm.wlm.query import Query
-from pgwlm.wlm.queue import NO_LIMIT, QueueState
+from pgwlm.wlm.queues.queue import NO_LIMIT, QueueState
 
 LAG_PAUSE: Final = 0.5  # a replica that lagged is left alone for this long
 
@@ -24,7 +24,7 @@ class Scaling:
         self.served = 0
         self.returned = 0  # to their queue, after a replica had begun them
         self.lagged = 0
-        self.nudge_due = False  # the primary may be sitting on WAL that it has not sent
+        self._nudge_due = False  # the primary may be sitting on WAL that it has not sent
         self._waiters: dict[str, dict[Query, Callable[[], None]]] = {}
 
     def configure(self, urls: tuple[str, ...], most: int) -> None:
@@ -36,7 +36,6 @@ class Scaling:
     ) -> Replica | None:
         """A slot on the least busy replica. Without one, `wake` is called when one is given up."""
         queue = query.home
-        assert queue is not None
         slots = cores if queue.limit == NO_LIMIT else queue.limit
         needs_samples = _needs_samples(queue)
         free = [
@@ -64,18 +63,26 @@ class Scaling:
     def forget(self, query: Query, queue_name: str) -> None:
         self._waiters.get(queue_name, {}).pop(query, None)
 
+    def lost(self) -> None:
+        """A replica failed before it had answered, so its query goes back to its queue."""
+        self.returned += 1
+
+    def take_nudge(self) -> bool:
+        due, self._nudge_due = self._nudge_due, False
+        return due
+
     def lagging(self, replica: Replica, now: float) -> None:
         self.lagged += 1
-        self.nudge_due = True
+        self._nudge_due = True
         replica.resting_until = now + LAG_PAUSE
 
 
 def is_held_back(query: Query) -> bool:
     """Whether it waits for more than a slot, which is all that a replica can offer."""
     queue = query.home
-    if queue is None or query.rules is None or query.rules.is_bound_to_stop(query):
+    if queue.paused or queue.user_is_at_limit(query.user):
         return True
-    return queue.paused or queue.user_is_at_limit(query.user)
+    return query.rules.is_bound_to_stop(query.priority)
 
 
 def _needs_samples(queue: QueueState) -> bool:

@@ -1,22 +1,21 @@
-"""Which monitoring rules hold for a query, and when to look again."""
+"""A queue's monitoring rules, with what can be worked out about them ahead of any query."""
 
-import math
 from dataclasses import replace
 from typing import Final
 
 from pgwlm.policy.model import METRICS, Predicate, Queue, Rule
 from pgwlm.policy.server_settings import TEMP_FILE_LIMIT, temp_file_megabytes
-from pgwlm.wlm.query import NEVER, NO_MARK, RUNNING, WAITING, Query
 
 TIMEOUT_RULE: Final = "max_execution_time"
 MEGABYTE: Final = 1 << 20
 ESTIMATES_COUNT_AFTER: Final = 1.0  # so that a wrong estimate never kills a quick query
-UNKNOWN: Final = math.nan  # satisfies no comparison
+NEVER: Final = 1e18
+NO_MARK: Final = 1 << 60
+JUST_PAST: Final = 1e-6
 
 _SEVERITY: Final = ("log", "change_query_priority", "hop", "timeout", "abort")
 _RUN_CLOCKS: Final = ("query_execution_time", "segment_execution_time")
 _RESULT_SIZES: Final = ("return_row_count", "return_mb", "return_column_count")
-_JUST_PAST: Final = 1e-6
 _ANY_CPU: Final = Predicate("query_cpu_time", ">", 0.0)
 _ANY_TIME: Final = Predicate("query_execution_time", ">", 0.0)
 
@@ -55,7 +54,7 @@ class Watch:
 def _least(rule: Rule, metrics: tuple[str, ...]) -> float:
     """The value that must be passed, or -1."""
     bounds = [
-        predicate.value - (_JUST_PAST if predicate.operator == "=" else 0.0)
+        predicate.value - (JUST_PAST if predicate.operator == "=" else 0.0)
         for predicate in rule.predicate
         if predicate.metric_name in metrics and predicate.operator != "<"
     ]
@@ -101,26 +100,14 @@ class RuleSet:
             if watch.bytes >= 0:
                 self.first_byte_mark = min(self.first_byte_mark, int(watch.bytes))
 
-    def holding(self, query: Query, now: float, fresh_since: float) -> list[Watch]:
-        return [
-            watch
-            for watch in self.watches
-            if watch.name not in query.fired
-            and not (watch.spares_superusers and query.client.superuser)
-            and all(
-                _holds(predicate, metric_value(predicate.metric_name, query, now, fresh_since))
-                for predicate in watch.rule.predicate
-            )
-        ]
-
-    def is_bound_to_stop(self, query: Query) -> bool:
+    def is_bound_to_stop(self, priority: float) -> bool:
         """Whether a waiter would be aborted or hopped as soon as it started."""
-        start = {"query_priority": query.priority, "query_queue_time": query.waited + _JUST_PAST}
-        start.update(dict.fromkeys(_RUN_CLOCKS, _JUST_PAST))
+        start = dict.fromkeys([*_RUN_CLOCKS, "query_queue_time"], JUST_PAST)
+        start["query_priority"] = priority
         return any(
             watch.may_stop_at_start
             and not watch.rule.observe
-            and all(_holds(each, start.get(each.metric_name, 0.0)) for each in watch.rule.predicate)
+            and all(holds(each, start.get(each.metric_name, 0.0)) for each in watch.rule.predicate)
             for watch in self.watches
         )
 
@@ -131,29 +118,6 @@ class RuleSet:
             for watch in self.watches
         )
 
-    def set_marks(self, query: Query, now: float) -> None:
-        """Note the next time, row and byte at which a rule may begin to hold."""
-        query.due = NEVER
-        query.row_mark = query.byte_mark = NO_MARK
-        ran = query.execution_time(now)
-        waited = query.queue_time(now)
-        for watch in self.watches:
-            if watch.name in query.fired:
-                continue
-            if query.state == WAITING:
-                if watch.queue_time >= waited:
-                    query.due = min(query.due, now + watch.queue_time - waited + _JUST_PAST)
-                continue
-            for run_time in (watch.run_time, watch.estimates_at):
-                if run_time >= ran:
-                    query.due = min(query.due, now + run_time - ran + _JUST_PAST)
-            if watch.by_columns and query.rows == 0:
-                query.row_mark = 0
-            if watch.rows >= query.rows:
-                query.row_mark = min(query.row_mark, int(watch.rows))
-            if watch.bytes >= query.bytes:
-                query.byte_mark = min(query.byte_mark, int(watch.bytes))
-
 
 def _needs_purity(watch: Watch) -> bool:
     if watch.rule.observe:
@@ -163,7 +127,7 @@ def _needs_purity(watch: Watch) -> bool:
     return watch.rule.action in ("hop", "timeout")
 
 
-def _holds(predicate: Predicate, value: float) -> bool:
+def holds(predicate: Predicate, value: float) -> bool:
     if predicate.operator == ">":
         return value > predicate.value
     if predicate.operator == "<":
@@ -171,30 +135,3 @@ def _holds(predicate: Predicate, value: float) -> bool:
     if predicate.metric_name == "query_priority" or predicate.value % 1:
         return value == predicate.value
     return predicate.value <= value < predicate.value + 1  # Redshift counts in whole units
-
-
-def metric_value(name: str, query: Query, now: float, fresh_since: float) -> float:
-    """A sample taken before `fresh_since` counts as unknown."""
-    if name == "query_queue_time":
-        return query.queue_time(now)
-    if name == "query_priority":
-        return query.priority
-    if query.state == WAITING:
-        return UNKNOWN
-    if METRICS[name] == "relay":
-        return _relay_value(name, query, now) if query.state == RUNNING else UNKNOWN
-    if query.measured is not None and query.measured_at >= fresh_since and name in query.measured:
-        return query.measured[name]
-    if query.estimated is not None and query.execution_time(now) >= ESTIMATES_COUNT_AFTER:
-        return query.estimated.get(name, UNKNOWN)
-    return UNKNOWN
-
-
-def _relay_value(name: str, query: Query, now: float) -> float:
-    if name == "return_row_count":
-        return float(query.rows)
-    if name == "return_mb":
-        return query.bytes / MEGABYTE
-    if name == "return_column_count":
-        return float(query.columns) if query.columns else UNKNOWN
-    return max(query.execution_time(now), _JUST_PAST)

@@ -1,0 +1,1 @@
+"""Who waits, who starts next, and what a running query holds."""

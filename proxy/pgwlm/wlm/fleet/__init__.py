@@ -1,0 +1,1 @@
+"""Sharing the slots of each queue among several proxies."""

@@ -1,0 +1,1 @@
+"""Watching queries, and acting when a rule holds or a time limit passes."""
