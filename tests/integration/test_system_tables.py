@@ -190,6 +190,7 @@ def test_rule_actions_hops_and_passwords(p, gate):
         " JOIN stl_wlm_rule_action USING (query) WHERE rule = %s ORDER BY task"
     )
     assert rows(alice, attempts, ["slow"]) == [(0, 7, "Evicted"), (1, 8, "Completed")]
+    assert rows(alice, "SELECT DISTINCT query_priority FROM stl_wlm_query") == [("Normal",)]
     assert rows(alice, attempts, ["too_many_rows"]) == [(0, 6, "Evicted")]
     [(error,)] = rows(alice, "SELECT error_string FROM stl_wlm_error")
     assert "too_many_rows" in error

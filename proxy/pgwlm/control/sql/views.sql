@@ -152,8 +152,8 @@ UNION ALL
 SELECT userid, NULL, hop, query, service_class, slot_count, entered_at, entered_at,
        coalesce(started_at, left_at), wlm.microseconds(entered_at, coalesce(started_at, left_at)),
        coalesce(started_at, left_at), left_at,
-       wlm.microseconds(coalesce(started_at, left_at), left_at), left_at, 'Evicted', NULL, NULL,
-       wlm.class_name(service_class, queue_name)
+       wlm.microseconds(coalesce(started_at, left_at), left_at), left_at, 'Evicted', NULL,
+       priority_name, wlm.class_name(service_class, queue_name)
 FROM wlm.visible_hops;
 
 CREATE OR REPLACE VIEW wlm.stl_wlm_rule_action AS

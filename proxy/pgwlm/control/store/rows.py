@@ -34,7 +34,7 @@ QUERY_COLUMNS: Final = (
 )
 HOP_COLUMNS: Final = (
     *("query", "entered_at", "started_at", "left_at", "userid", "hop", "service_class"),
-    *("slot_count", "restarted", "queue_name"),
+    *("slot_count", "restarted", "queue_name", "priority_name"),
 )
 RULE_COLUMNS: Final = (
     *("query", "fired_at", "userid", "service_class", "observed", "queue_name", "rule", "action"),
@@ -133,7 +133,7 @@ class Encoder:
             + self._times(stay.entered_at, stay.started_at, stay.left_at)
             + _fixed("iii", self.user_ids[query.user], hop, stay.service_class)
             + _fixed("i?", stay.slot_count, stay.restarted)
-            + self._texts(stay.queue_name)
+            + self._texts(stay.queue_name, priority_name(stay.priority).title())
             for hop, stay in enumerate(query.stays or ())
         )
 

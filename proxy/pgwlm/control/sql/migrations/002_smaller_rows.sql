@@ -18,3 +18,5 @@ CREATE UNLOGGED TABLE wlm.live_progress (
     proxy bigint PRIMARY KEY,
     statements json NOT NULL  -- by query id, the current values of some columns of live_queries
 );
+
+ALTER TABLE wlm.hop_log ADD priority_name text;  -- NULL in rows from the first release
