@@ -224,3 +224,25 @@ def test_systemd_accepts_the_unit_and_its_drop_in(tmp_path):
     for _ in ("alone", "with the drop-in"):
         assert "pgwlm" not in run("systemd-analyze", "verify", unit, check=True).stderr
         shutil.copy(config / "pgwlm-cpu-priority.conf", tmp_path / "pgwlm.service.d")
+
+
+def test_a_users_cap_and_a_queues_other_limits_span_both_processes(restarting, gate):
+    p = restarting(SLOTS % 5 + "user_concurrency = 1\nmax_waiting = 2\nmax_connections = 4\n")
+    first, second = running(p, gate, 1), p.wire()
+    second.send(wire.query(gate.sql))
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="main")
+    assert p.restart()
+    third, fourth = p.wire(), p.wire()
+    with pytest.raises(ConnectionRefusedError, match="too many connections for queue"):
+        p.wire()
+    third.send(wire.query(gate.sql))
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="main")
+    assert "is full" in fourth.query(gate.sql).error["M"]
+    assert gate.held() == [first.pid]
+
+    for ending, next_in_line in ((first, second), (second, third)):
+        ending.cancel()
+        assert ending.read_until().sqlstate == "57014"
+        wait_until(lambda client=next_in_line: gate.held() == [client.pid], "the next in line")
+    gate.open()
+    assert third.read_until().error is None

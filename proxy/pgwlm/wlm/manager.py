@@ -56,7 +56,7 @@ class WorkloadManager:
     def connect(self, client: Client) -> Verdict | None:
         queue = self.routing.queue_of_connection(client)
         most = queue.config.max_connections
-        if most is not None and queue.connections >= most:
+        if most is not None and queue.connections + queue.connections_elsewhere >= most:
             if not queue.observe:
                 message = f'too many connections for queue "{queue.name}"'
                 detail = f"Its max_connections is {most}."
@@ -404,7 +404,8 @@ class WorkloadManager:
         elif most is not None:
             quota = self.scheduler.grants.quotas.get(queue)
             spared = query.statement.light and self.scheduler.room.waits_for_lane(query)
-            if queue.waiting - (0 if quota is None else quota.obtainable()) > most and not spared:
+            waiting = queue.waiting + queue.waiting_elsewhere
+            if waiting - (0 if quota is None else quota.obtainable()) > most and not spared:
                 message, detail = f'queue "{queue.name}" is full', f"Its max_waiting is {most}."
                 hint = "Try again later."
                 query.set_verdict(Verdict(REFUSED, _LIMIT_EXCEEDED, message, detail, hint))

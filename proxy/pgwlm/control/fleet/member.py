@@ -28,9 +28,11 @@ from pgwlm.policy.model import Policy
 from pgwlm.relay.listener import Listener
 from pgwlm.session.shared import Shared
 from pgwlm.wlm.fleet.member import PERIOD, Fleet, Report, is_news
+from pgwlm.wlm.fleet.usage import Usage, count_elsewhere, own_usage
 
 log = logging.getLogger(__name__)
 
+_USAGE_PERIOD: Final = 0.005  # a change in a queue's counts wakes nobody
 CUT_OFF_SECONDS: Final = 2.0  # without an answer; a dropped connection is back sooner
 
 # Given the proxy's number, and what to call when another has news.
@@ -58,6 +60,7 @@ class Member:
         self._policy_digest = ""
         self._schema_changes: dict[int, int] = {}  # each other member's, as last seen
         self._changes_heard_of = 0
+        self._usage_elsewhere: list[dict[str, Usage]] = []
         self._has_news = False
         self._leaving = False
         self._watchdog: asyncio.TimerHandle | None = None
@@ -73,7 +76,7 @@ class Member:
                 (*FAILURES, NotInstalledError),
             )
         finally:
-            self._listener.connections_elsewhere = 0
+            self._count_in([])
             if self._watchdog is not None:
                 self._watchdog.cancel()
 
@@ -110,7 +113,9 @@ class Member:
             news = last is None or _is_news(notice, last)
             beat = last is None or asked_at >= written_at + PERIOD
             if not (news or beat or self._has_news):
-                await self._sleep_until(min(written_at + PERIOD, self.fleet.due()))
+                period = _USAGE_PERIOD if notice.usage else PERIOD
+                due = min(written_at + PERIOD, asked_at + period, self.fleet.due())
+                await self._sleep_until(due)
                 continue
             self._has_news = False
             if not (news or beat):
@@ -150,8 +155,20 @@ class Member:
         name = f"{self._host}:{self._listener.address.port} (pid {os.getpid()})"
         changes = self._shared.schema_version - self._changes_heard_of
         asked, answers = dict(self.cancels.asked), dict(self.cancels.answers)
-        connections = 0 if self.fleet_name else self._listener.connections
-        return Notice(name, self._digest(), report, changes, asked, answers, connections)
+        notice = Notice(name, self._digest(), report, changes, asked, answers)
+        if self.fleet_name:
+            return notice
+        return notice._replace(connections=self._listener.connections, usage=self._recount())
+
+    def _count_in(self, others: list[Notice]) -> None:
+        self._listener.connections_elsewhere = sum(notice.connections for notice in others)
+        self._usage_elsewhere = [dict(notice.usage) for notice in others]
+        self._recount()
+
+    def _recount(self) -> dict[str, Usage]:
+        usage = {} if self.fleet_name else own_usage(self._shared.manager)
+        count_elsewhere(self._shared.manager, usage, self._usage_elsewhere)
+        return usage
 
     def _digest(self) -> str:
         """Of what the policy means, whichever way its file is written, and of any resize."""
@@ -170,11 +187,9 @@ class Member:
         if answer.clock is not None:
             self.fleet.set_clock(answer.clock, asked_at, now)
         reports = {proxy: peer.notice.report for proxy, peer in answer.peers.items()}
+        self._count_in([peer.notice for peer in answer.peers.values() if peer.present])
         self.fleet.update(accepted, reports, now)
         self.cancels.update(list(answer.peers.values()))
-        self._listener.connections_elsewhere = sum(
-            peer.notice.connections for peer in answer.peers.values()
-        )
         self._note_peers(answer.peers)
         self._note_schema_changes(answer.peers)
         self._expect_answer()
@@ -223,6 +238,7 @@ class Member:
             f"fleet {self.fleet_name!r}" if self.fleet_name else "the restart's other processes",
         )
         self.connected, self.present, self.differing = False, {}, set()
+        self._count_in([])
         self.fleet.cut_off(time.monotonic())
 
 

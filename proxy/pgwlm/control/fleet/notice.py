@@ -4,10 +4,13 @@ Proxies of two releases meet during an upgrade, so a field is only ever added, a
 """
 
 import json
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from pgwlm.wlm.fleet.member import Report
 from pgwlm.wlm.fleet.sharing import Share
+from pgwlm.wlm.fleet.usage import Usage
 
 
 class Notice(NamedTuple):
@@ -17,12 +20,16 @@ class Notice(NamedTuple):
     schema_changes: int  # DDL, GRANT and REVOKE by its own clients, so far
     cancels: dict[str, tuple[int, str]]  # by ticket: a pid, and proof of its cancel key
     answers: dict[str, bool]  # by ticket: whether the session was here
-    connections: int = 0  # its clients, if they count towards the others' limit too
+    # Only among the processes of a restart:
+    connections: int = 0
+    usage: Mapping[str, Usage] = MappingProxyType({})  # by queue
 
 
 def encode(notice: Notice) -> str:
     shares = {name: share._asdict() for name, share in notice.report.shares.items()}
-    return json.dumps(notice._asdict() | {"report": notice.report._asdict() | {"shares": shares}})
+    usage = {name: each._asdict() for name, each in notice.usage.items()}
+    report = notice.report._asdict() | {"shares": shares}
+    return json.dumps(notice._asdict() | {"report": report, "usage": usage})
 
 
 def decode(text: str) -> Notice:
@@ -32,6 +39,9 @@ def decode(text: str) -> Notice:
         name: Share(**_known(Share._fields, share)) for name, share in report["shares"].items()
     }
     notice["report"] = Report(**_known(Report._fields, report))
+    notice["usage"] = {
+        name: Usage(**_known(Usage._fields, each)) for name, each in notice.get("usage", {}).items()
+    }
     return Notice(**_known(Notice._fields, notice))
 
 

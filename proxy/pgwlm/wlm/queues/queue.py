@@ -36,6 +36,8 @@ class QueueState:
         self.name = config.name
         self.in_use = self.memory_in_use = self.waiting = self.connections = 0
         self.running_by_user: dict[str, int] = {}
+        self.connections_elsewhere = self.waiting_elsewhere = 0  # in a restart's other processes
+        self._elsewhere_by_user: dict[str, int] = {}
         self.memory = 0  # its share in bytes, or 0 where memory isn't managed
         self.retired = False  # a reload has removed it
 
@@ -104,8 +106,15 @@ class QueueState:
             if self.running_by_user[grant.user] == 0:
                 del self.running_by_user[grant.user]
 
+    def set_elsewhere(self, connections: int, waiting: int, by_user: dict[str, int]) -> None:
+        self.connections_elsewhere, self.waiting_elsewhere = connections, waiting
+        self._elsewhere_by_user = by_user
+
     def user_is_at_limit(self, user: str) -> bool:
-        return self.user_limit != NO_LIMIT and self.running_by_user.get(user, 0) >= self.user_limit
+        if self.user_limit == NO_LIMIT:
+            return False
+        running = self.running_by_user.get(user, 0) + self._elsewhere_by_user.get(user, 0)
+        return running >= self.user_limit
 
 
 def queues_of(
