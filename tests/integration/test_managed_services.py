@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import background
+
 
 @pytest.mark.parametrize(
     ("function", "said"),
@@ -18,3 +20,20 @@ def test_a_replica_that_is_useless_without_wal_positions_is_pointed_out(
     replica = new_replica(db)
     p = proxy("", "--replica", f"postgresql://127.0.0.1:{replica.port}", db=db)
     p.wait_for_log(f"replica 127.0.0.1:{replica.port} will take no statements, because {said} no")
+
+
+def test_a_named_administrator_gets_past_a_full_queue_and_nobody_else_does(db, proxy, gate):
+    db.role("admin", "rds_superuser")
+    p = proxy(
+        'superuser_queue_roles = "rds_superuser"\n[[queue]]\nname = "main"\nquery_concurrency = 1'
+    )
+    gate.hold(p.connect())
+    admin, other = p.connect("admin"), p.connect()
+    for connection in (admin, other):
+        connection.execute("SET query_group = 'superuser'")
+    waiter = background(other.execute, gate.sql)
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="main")
+    gate.hold(admin)
+    assert p.running("superuser") == 1
+    gate.open()
+    waiter.result(20)

@@ -55,7 +55,11 @@ def missing_privileges(facts: Facts) -> list[str]:
 
 
 def missing_groups(policy: Policy, roles: frozenset[str]) -> list[str]:
-    warnings = []
+    warnings = [
+        f'superuser_queue_roles: "{name}" matches no role on this server.'
+        for name in policy.superuser_queue_roles
+        if Names((name,), True).first_of(roles) is None
+    ]
     for queue in policy.queues:
         wanted = [("restrict_to", name, True) for name in queue.restrict_to]
         for each in queue.selectors:

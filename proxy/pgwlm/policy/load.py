@@ -22,6 +22,7 @@ POLICY_KEYS: Final[Keys] = {
     "short_query_slots": values.whole(1),
     "max_concurrency_scaling_clusters": values.whole(0),
     "loosest_limits": values.boolean,
+    "superuser_queue_roles": values.names,
     "temp_disk": values.large_size,
 }
 _TOP_KEYS: Final = (*SETTING_KEYS, *POLICY_KEYS, "queue")

@@ -121,4 +121,5 @@ class Policy:
     short_query_slots: int = 6
     max_concurrency_scaling_clusters: int = 1
     loosest_limits: bool = False  # a user whom several queues select gets their loosest limits
+    superuser_queue_roles: tuple[str, ...] = ()  # may use that queue too; wildcards allowed
     warnings: tuple[str, ...] = ()

@@ -35,6 +35,8 @@ def summary(policy: Policy) -> Iterator[str]:
             yield f"  {label:<6}{text}"
         yield ""
     yield f"Short query acceleration: {_short_lane(policy)}"
+    if policy.superuser_queue_roles:
+        yield f"The superuser queue is also open to: {', '.join(policy.superuser_queue_roles)}."
     if policy.loosest_limits:
         yield "A user whom several queues select gets the loosest of their limits."
 

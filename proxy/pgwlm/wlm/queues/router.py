@@ -112,9 +112,12 @@ class Router:
 
     def _work_out(self, who: Identity) -> Routes:
         policy, queues = self.policy, self._queues
-        if who.superuser and who.query_group == SUPERUSER_QUEUE:
-            reason = 'a superuser with query_group "superuser"'
-            return Routes(policy, queues[SUPERUSER_QUEUE], reason)
+        if who.query_group == SUPERUSER_QUEUE:
+            role = Names(policy.superuser_queue_roles, True).first_of(who.roles)
+            if who.superuser or role is not None:
+                whose = "a superuser" if who.superuser else f'a member of "{role}"'
+                reason = f'{whose} with query_group "superuser"'
+                return Routes(policy, queues[SUPERUSER_QUEUE], reason)
         routes = Routes(policy, queues[policy.default_queue], "no other queue matches")
         choosable = [policy.default_queue]
         for queue, allowed, matchers in self._selectors:
