@@ -405,7 +405,9 @@ class WorkloadManager:
             quota = self.scheduler.grants.quotas.get(queue)
             spared = query.statement.light and self.scheduler.room.waits_for_lane(query)
             waiting = queue.waiting + queue.waiting_elsewhere
-            if waiting - (0 if quota is None else quota.obtainable()) > most and not spared:
+            if quota is not None and not (queue.paused or queue.user_is_at_limit(query.user)):
+                waiting -= quota.obtainable()  # these wait only for a slot to be handed over
+            if waiting > most and not spared:
                 message, detail = f'queue "{queue.name}" is full', f"Its max_waiting is {most}."
                 hint = "Try again later."
                 query.set_verdict(Verdict(REFUSED, _LIMIT_EXCEEDED, message, detail, hint))
