@@ -50,5 +50,7 @@ def _features(queue: Queue, policy: Policy, settings: Settings) -> Iterator[str]
         yield "concurrency_scaling has no effect without a replica; set replica (--replica)"
     elif queue.concurrency_scaling and not policy.max_concurrency_scaling_clusters:
         yield "concurrency_scaling has no effect while max_concurrency_scaling_clusters is 0"
+    if not settings.webhook and any(rule.notify for rule in queue.rules):
+        yield "notify has no effect without a URL; set webhook (PGWLM_WEBHOOK)"
     if queue.cache_max_time and not settings.cache_memory:
         yield "cache_max_time has no effect while cache_memory is 0"

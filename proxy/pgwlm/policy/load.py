@@ -79,5 +79,13 @@ def _read_policy(top: Table, tables: list[Table]) -> Policy:
     queues, default = read_queues(
         top, tables, given.pop("auto_wlm", None), given.pop("temp_disk", None)
     )
-    given.setdefault("short_query_queue", all(queue.auto for queue in queues))
+    limited = [queue for queue in queues if queue.auto or queue.query_concurrency]
+    given.setdefault("short_query_queue", {queue.auto for queue in limited} == {True})
+    for table, queue in zip(tables, queues, strict=False):
+        asked = "short_query_queue" in table.content and queue.short_query_queue
+        if asked and not given["short_query_queue"]:
+            raise table.error(
+                "short_query_queue can only be turned off for one queue. To turn it on, "
+                "put it at the top of a TOML file, before the first [[queue]]"
+            )
     return Policy(tuple(queues), default, **given)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Final, Literal
 
 # In rising order of severity. "timeout" is `max_execution_time`; no file can name it.
-Action = Literal["log", "change_query_priority", "hop", "timeout", "abort"]
+Action = Literal["log", "change_query_priority", "hop", "timeout", "abort", "refuse"]
 Operator = Literal[">", "<", "="]
-Source = Literal["relay", "activity", "process", "plan"]
+Source = Literal["relay", "activity", "process", "plan", "budget"]
 
 METRICS: Final[Mapping[str, Source]] = {
     "query_execution_time": "relay",
@@ -38,6 +38,9 @@ METRICS: Final[Mapping[str, Source]] = {
     "spectrum_scan_row_count": "plan",
     "spectrum_scan_size_mb": "plan",
     "query_cost": "plan",
+    "user_execution_time": "budget",
+    "user_cpu_time": "budget",
+    "user_query_count": "budget",
 }
 
 # Redshift's names, as points on the scale of Ocient's `scheduling_priority`.
@@ -68,6 +71,9 @@ class Rule:
     hop_to: str | None = None
     include_maintenance: bool = False  # abort COPY FROM, ALTER, ANALYZE and VACUUM too
     observe: bool = False
+    window: float = 0.0  # over which its user_* metrics are added up
+    message: str = ""  # for the client, as the error's hint
+    notify: bool | None = None  # the webhook; None: only if it ends the statement
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +86,20 @@ class Selector:
     database: tuple[str, ...] = ()
     application_name: tuple[str, ...] = ()
     statement_kind: tuple[str, ...] = ()
+    fingerprint: tuple[str, ...] = ()  # in decimal, as JSON's numbers are too narrow
     statement_text: str | None = None  # a regular expression, searched for without regard to case
     tags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     wild_card: bool = False  # names may hold * and ?, and case is ignored
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    """A stretch of the week in which a queue has other settings."""
+
+    days: tuple[int, ...]  # on which it begins; Monday is 0
+    start: int  # minutes after midnight
+    end: int  # on the next day, if it is not after `start`
+    values: Mapping[str, float | None]  # by the names of Queue's fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +127,9 @@ class Queue:
     cache_max_bytes: int = 1 << 20
     max_elapsed_time_for_caching: float = 0.0
     observe: bool = False
+    fair_by: str = ""  # the comment tag that tells the users of one login apart
+    short_query_queue: bool = True  # False keeps its reads out of the short lane
+    schedule: tuple[Period, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

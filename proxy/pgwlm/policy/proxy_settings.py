@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Any, Final
+from urllib.parse import urlsplit
+from zoneinfo import available_timezones
 
 from pgwlm.policy import values
-from pgwlm.policy.errors import ConfigError, quoted
+from pgwlm.policy.errors import ConfigError, quoted, unknown
 from pgwlm.policy.settings import Address, Network, Settings
 from pgwlm.policy.table import Keys, Table
 from pgwlm.policy.url import check_url, format_url, parse_url
@@ -72,6 +75,22 @@ def _urls(value: object) -> tuple[str, ...]:
     )
 
 
+def _webhook(value: object) -> str:
+    url = _secret(value)
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError("expected a URL that begins with https:// or http://")
+
+
+def _timezone(value: object) -> str:
+    zones = {name.lower(): name for name in available_timezones()}
+    if (name := zones.get(values.text(value).lower())) is None:
+        raise ValueError(unknown("time zone", value, zones.values()))
+    return name
+
+
 def _path(value: object) -> Path:
     return Path(os.path.expanduser(values.text(value)))
 
@@ -104,6 +123,8 @@ SETTING_KEYS: Final[Keys] = {
     "restart_timeout": values.seconds,
     "history_days": values.at_least(values.days, "1s"),
     "history_text": values.choice("history text", "normalized", "full", "none"),
+    "webhook": _webhook,
+    "timezone": _timezone,
     "fleet": values.label(64),
     "replica": _urls,
     "cache_memory": values.size,

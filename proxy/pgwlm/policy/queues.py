@@ -8,6 +8,7 @@ from pgwlm.policy import service_class, values
 from pgwlm.policy.errors import quoted, unknown
 from pgwlm.policy.model import Queue, Rule
 from pgwlm.policy.rules import read_rule
+from pgwlm.policy.schedule import check_memory, read_schedule
 from pgwlm.policy.selectors import SELECTOR_KEYS, read_selectors
 from pgwlm.policy.server_settings import read_server_settings
 from pgwlm.policy.table import Keys, Table, raw
@@ -31,11 +32,7 @@ def _slots(value: object) -> int | str | None:
 
 
 def _memory_percent(value: object) -> float | None:
-    if _says_auto(value):
-        return None
-    if not 0 < (share := values.percent(value)) <= 100:
-        raise ValueError(f"expected a percentage above 0 and up to 100, not {quoted(value)}")
-    return share
+    return None if _says_auto(value) else values.share(value)
 
 
 def _says_auto(value: object) -> bool:
@@ -60,6 +57,8 @@ _FIELDS: Final[Keys] = {
     "settings": read_server_settings,
     "concurrency_scaling": _scaling,
     "observe": values.boolean,
+    "fair_by": lambda tag: values.label(64)(tag).lower(),
+    "short_query_queue": values.boolean,
 }
 QUEUE_KEYS: Final[Keys] = {
     **_FIELDS,
@@ -68,6 +67,7 @@ QUEUE_KEYS: Final[Keys] = {
     **SELECTOR_KEYS,
     **service_class.SERVICE_CLASS_KEYS,
     "rules": raw,
+    "schedule": raw,
 }
 
 
@@ -80,9 +80,11 @@ def read_queues(
     for table in tables:
         table.allow_only(QUEUE_KEYS)
     modes = [_stated_mode(table) for table in tables]
+    # Exempting some statements says nothing of how the others are to be managed.
+    votes = [mode for table, mode in zip(tables, modes, strict=True) if not _is_exempt(table)]
     if auto_wlm is None:
-        auto_wlm = True in modes or False not in modes
-    elif (not auto_wlm) in modes:
+        auto_wlm = True in votes or False not in votes
+    elif (not auto_wlm) in votes:
         top.warn(f"auto_wlm is {quoted(auto_wlm)}, but a queue's own keys say otherwise, and win")
     queues = [
         _read_queue(table, auto_wlm if mode is None else mode, temp_disk)
@@ -98,7 +100,13 @@ def read_queues(
 
     queues = _named(queues, tables, default)
     queues = _with_hop_targets(queues, tables)
-    return _with_memory_shares(queues, top), queues[default].name
+    queues = _with_memory_shares(queues, top)
+    check_memory(queues, top)
+    return queues, queues[default].name
+
+
+def _is_exempt(table: Table) -> bool:
+    return any(values.says_unlimited(table.content.get(key)) for key in _SLOTS)
 
 
 def _stated_mode(table: Table) -> bool | None:
@@ -125,6 +133,8 @@ def _read_queue(table: Table, auto: bool, temp_disk: int | None) -> Queue:
     for key, stated in table.read(_SLOTS).items():
         if stated == "auto" and not auto:
             raise table.error(f'{key}: a manual queue needs a number, not "auto"')
+        if auto and _is_exempt(table):
+            raise table.error(f'{key}: an automatic queue is never "unlimited"; make it manual')
         if not auto:
             slots = stated
         elif stated not in ("auto", None):
@@ -139,6 +149,7 @@ def _read_queue(table: Table, auto: bool, temp_disk: int | None) -> Queue:
         query_concurrency=slots,
         selectors=read_selectors(table),
         rules=_read_rules(table, temp_disk),
+        schedule=read_schedule(table, auto),
         **fields,
         **service_class.priority_fields(table),
         **service_class.cache_fields(table),

@@ -12,11 +12,14 @@ from pgwlm.policy.values import Reader
 RULE_KEYS: Final[Keys] = {
     "rule_name": values.label(256),
     "predicate": raw,
-    "action": values.choice("action", "log", "change_query_priority", "hop", "abort"),
+    "action": values.choice("action", "log", "change_query_priority", "hop", "abort", "refuse"),
     "value": values.priority,
     "hop_to": values.text,
     "include_maintenance": values.boolean,
     "observe": values.boolean,
+    "window": values.at_least(values.seconds, "1s"),
+    "message": values.label(1000),
+    "notify": values.boolean,
 }
 PREDICATE_KEYS: Final[Keys] = {
     "metric_name": values.choice("metric", *METRICS),
@@ -50,6 +53,7 @@ _READER_OF_UNIT: Final[dict[str, Reader[float]]] = {
     "priority": values.any_priority,
     "": values.number,
 }
+_LONGEST_WINDOW: Final = 366 * 86400
 _COMPARISON: Final = re.compile(r"([^<>=!]+)([<>=!]+)(.+)", re.DOTALL)
 _AND: Final = re.compile(r"\sand\s", re.IGNORECASE)
 
@@ -65,15 +69,39 @@ def metric_unit(metric: str) -> str:
 
 def read_rule(table: Table) -> Rule:
     table.allow_only(RULE_KEYS)
-    table.require("rule_name", "predicate", "action")
+    table.require("rule_name", "action")
     given = table.read(RULE_KEYS)
+    if given["action"] != "refuse":
+        table.require("predicate")
     for key, action in _ACTION_OF_KEY.items():
         if given["action"] != action and given.pop(key, None):
             table.warn(f"{key} has no effect unless the action is {action}")
     if given["action"] == "change_query_priority" and "value" not in given:
         raise table.error('change_query_priority needs the new priority; add value = "low" or so')
-    given["predicate"] = _read_predicates(table)
-    return Rule(**given)
+    if given["action"] in ("log", "change_query_priority") and given.pop("message", None):
+        table.warn("message has no effect unless the action is refuse, abort or hop")
+    given["predicate"] = _read_predicates(table) if "predicate" in given else ()
+    rule = Rule(**given)
+    _check_metrics(rule, table)
+    return rule
+
+
+def _check_metrics(rule: Rule, table: Table) -> None:
+    metrics = [predicate.metric_name for predicate in rule.predicate]
+    budgets = [name for name in metrics if METRICS[name] == "budget"]
+    if budgets and not rule.window:
+        raise table.error(f'{budgets[0]} is a total over some time; add window = "1h" or so')
+    if rule.window and not budgets:
+        totals = ", ".join(name for name, source in METRICS.items() if source == "budget")
+        raise table.error(f"window is only for {totals}; use one of those, or remove it")
+    if rule.window > _LONGEST_WINDOW:
+        raise table.error('window: expected at most "366d"; a bare number is in seconds')
+    for name in metrics if rule.action == "refuse" else ():
+        if METRICS[name] not in ("plan", "budget"):
+            raise table.error(
+                f"refuse can't use {name}, which is not known before a statement starts; "
+                "use abort, or an estimate such as query_cost"
+            )
 
 
 def _read_predicates(rule: Table) -> tuple[Predicate, ...]:

@@ -20,6 +20,10 @@ def _kinds(value: object) -> tuple[str, ...]:
     return tuple(kinds)
 
 
+def _fingerprints(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(values.fingerprint, values.items(value))))
+
+
 def _tags(value: object) -> dict[str, tuple[str, ...]]:
     if not isinstance(value, dict):
         raise ValueError(f'expected a table such as {{ tool = "dbt" }}, not {quoted(value)}')
@@ -38,6 +42,7 @@ def _pattern(value: object) -> str:
 _CONDITIONS: Final[Keys] = {
     **dict.fromkeys(_BY_NAME, values.names),
     "statement_kind": _kinds,
+    "fingerprint": _fingerprints,
     "statement_text": _pattern,
     "tags": _tags,
 }

@@ -55,6 +55,9 @@ class Settings:
     history_days: float = 7.0
     history_text: HistoryText = "normalized"
 
+    webhook: str | None = field(default=None, repr=False)
+    timezone: str | None = None  # of schedules; None for the host's
+
     fleet: str | None = None
     replica: tuple[str, ...] = field(default=(), repr=False)
     cache_memory: int = 64 << 20

@@ -5,6 +5,7 @@ from dataclasses import fields
 
 from pgwlm.policy.model import PRIORITIES, Policy, Predicate, Queue, Rule, Selector
 from pgwlm.policy.rules import metric_unit
+from pgwlm.policy.schedule import in_words
 from pgwlm.policy.server_settings import temp_file_megabytes
 
 _PRIORITY_NAMES = {level: name for name, level in PRIORITIES.items()}
@@ -24,7 +25,7 @@ _TEMP_FILE_NOTE = (
     "the server enforces temp_file_limit for superusers; for other roles, pgwlm aborts"
     " a statement once a sample shows that it has spilled more (this needs pg_monitor)"
 )
-_SHOWN_APART = ("name", "selectors", "rules", "auto", "query_concurrency", "settings")
+_SHOWN_APART = ("name", "selectors", "rules", "auto", "query_concurrency", "settings", "schedule")
 
 
 def summary(policy: Policy) -> Iterator[str]:
@@ -60,6 +61,12 @@ def _details(queue: Queue, is_default: bool) -> Iterator[tuple[str, str]]:
         yield "sets", f"{name} = {setting}"
     if temp_file_megabytes(queue.settings) is not None:
         yield "note", _TEMP_FILE_NOTE
+    for period in queue.schedule:
+        changed = [
+            f"{key} {'unlimited' if value is None else _value(value, _UNITS.get(key, ''))}"
+            for key, value in period.values.items()
+        ]
+        yield "at", f"{in_words(period)}: {', '.join(changed)}"
     for rule in queue.rules:
         yield "rule", _rule(rule)
 
@@ -82,7 +89,14 @@ def _rule(rule: Rule) -> str:
         action += f" to {rule.hop_to or 'the next matching queue'}"
     if rule.value is not None:
         action += f" to {_value(rule.value, 'priority')}"
-    words = f"{rule.rule_name}: {action} if {' and '.join(map(_predicate, rule.predicate))}"
+    condition = " and ".join(map(_predicate, rule.predicate))
+    words = f"{rule.rule_name}: {action} {f'if {condition}' if condition else 'always'}"
+    if rule.window:
+        words += f" within {_value(rule.window, 's')}"
+    if rule.message:
+        words += f', saying "{rule.message}"'
+    if rule.notify is not None:
+        words += " (webhook)" if rule.notify else " (no webhook)"
     if rule.include_maintenance:
         words += " (maintenance too)"
     return words + (" (observed only)" if rule.observe else "")
@@ -100,7 +114,9 @@ def _short_lane(policy: Policy) -> str:
     return f"on, {'up to ' + _value(limit, 's') if limit else 'adaptive limit'}"
 
 
-def _value(value: bool | float | tuple[str, ...], unit: str = "") -> str:
+def _value(value: bool | float | str | tuple[str, ...], unit: str = "") -> str:
+    if isinstance(value, str):
+        return f'"{value}"'
     if isinstance(value, tuple):
         return ", ".join(f'"{name}"' for name in value)
     if isinstance(value, bool):

@@ -71,6 +71,12 @@ def percent(value: object) -> float:
     return _quantity(value, {"%": 1}, 1, 'a percentage such as 25 or "25%"')
 
 
+def share(value: object) -> float:
+    if not 0 < (amount := percent(value)) <= 100:
+        raise _expected("a percentage above 0 and up to 100", value)
+    return amount
+
+
 def seconds(value: object) -> float:
     return _quantity(value, _SECONDS, 1, 'seconds, or a duration such as "500ms", "5s" or "2min"')
 
@@ -119,8 +125,21 @@ def large_size(value: object) -> int:
 
 
 def or_unlimited(read: Reader[T], unlimited: T) -> Reader[T]:
-    """Adds Ocient's -1 for "no limit"."""
-    return lambda value: unlimited if split_unit(value) == (-1, "") else read(value)
+    """Adds "unlimited", and Ocient's -1 for the same."""
+    return lambda value: (
+        unlimited if says_unlimited(value) or split_unit(value) == (-1, "") else read(value)
+    )
+
+
+def says_unlimited(value: object) -> bool:
+    return str(value).strip().lower() == "unlimited"
+
+
+def fingerprint(value: object) -> str:
+    digits = str(value).strip()
+    if not re.fullmatch("[0-9]{1,19}", digits) or not 0 < int(digits) < 1 << 63:
+        raise _expected("a fingerprint, in all its digits as svv_wlm_query_history has it", value)
+    return str(int(digits))
 
 
 def boolean(value: object) -> bool:

@@ -17,6 +17,7 @@ from pgwlm.wlm.queues.rule_set import NEVER, NO_MARK, RuleSet
 from pgwlm.wlm.ticket import RUNNING, UNPLACED, WAITING, Running
 
 COST_UNASKED: Final = -1.0
+MAX_TENANT: Final = 128  # characters
 SETTLING_SECONDS: Final = 0.03  # what only a long wait needs is put off for this long
 
 OUTCOMES: Final = ("completed", "failed", "cancelled", "aborted", "refused", "disconnected")
@@ -245,6 +246,13 @@ class Query:
     @property
     def queue_name(self) -> str:
         return self.route.queue.name
+
+    @property
+    def account(self) -> str:
+        """Whose it is, for turns, caps and budgets: its login, then a NUL and its `fair_by` tag."""
+        tag = self.route.queue.fair_by
+        tenant = self.statement.tags.get(tag) if tag else None
+        return f"{self.user}\0{tenant[:MAX_TENANT]}" if tenant else self.user
 
     @property
     def rules(self) -> RuleSet:

@@ -58,6 +58,7 @@ class QueueState:
         self.auto = config.auto
         self.observe = observe or config.observe
         self.priority = config.priority
+        self.fair_by = config.fair_by
         self.user_limit = config.user_concurrency or NO_LIMIT
         self._settings_budget = -1
         self.end_interventions()

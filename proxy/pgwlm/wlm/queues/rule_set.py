@@ -13,7 +13,7 @@ NEVER: Final = 1e18
 NO_MARK: Final = 1 << 60
 JUST_PAST: Final = 1e-6
 
-_SEVERITY: Final = ("log", "change_query_priority", "hop", "timeout", "abort")
+_SEVERITY: Final = ("log", "change_query_priority", "hop", "timeout", "abort", "refuse")
 _RUN_CLOCKS: Final = ("query_execution_time", "segment_execution_time")
 _RESULT_SIZES: Final = ("return_row_count", "return_mb", "return_column_count")
 _ANY_CPU: Final = Predicate("query_cpu_time", ">", 0.0)

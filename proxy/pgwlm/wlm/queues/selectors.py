@@ -57,8 +57,12 @@ class Matcher:
         self.selector = selector
         self.by_role = bool(selector.user_group or selector.user_role)
         self.by_statement = bool(
-            selector.statement_kind or selector.statement_text or selector.tags
+            selector.statement_kind
+            or selector.statement_text
+            or selector.tags
+            or selector.fingerprint
         )
+        self._fingerprints = {int(each) for each in selector.fingerprint}
         self._conditions = [
             (key, Names(names, wild))
             for key, names in (
@@ -92,6 +96,8 @@ class Matcher:
             reasons.append(f'{key} "{found}"')
         if self.selector.statement_kind:
             reasons.append("statement_kind " + " or ".join(self.selector.statement_kind))
+        if self._fingerprints:
+            reasons.append("fingerprint")
         if self._text is not None:
             reasons.append("statement_text")
         reasons.extend([f'tag "{key}"' for key, _ in self._tags])
@@ -100,6 +106,8 @@ class Matcher:
     def accepts(self, statement: Statement, text: bytes, encoding: str) -> bool:
         kinds = self.selector.statement_kind
         if kinds and statement.kind not in kinds:
+            return False
+        if self._fingerprints and statement.fingerprint not in self._fingerprints:
             return False
         for key, names in self._tags:
             value = statement.tags.get(key)
