@@ -18,12 +18,13 @@ PARKED: Final = 3  # an open cursor or portal between two fetches
 DONE: Final = 4
 
 
+@mypyc_attr(acyclic=True)
 class Ticket:
     def __init__(self, state: int) -> None:
         self.state: Final = state
 
 
-@mypyc_attr(free_list_len=1)
+@mypyc_attr(free_list_len=1, acyclic=True)
 class Running(Ticket):
     def __init__(self) -> None:
         super().__init__(RUNNING)

@@ -16,5 +16,6 @@ class Histogram:
         self.total = 0.0
 
     def add(self, seconds: float) -> None:
-        self.counts[0 if seconds <= _LOWEST else bisect_left(BOUNDS, seconds)] += 1
+        bucket = 0 if seconds <= _LOWEST else bisect_left(BOUNDS, seconds)
+        self.counts[bucket] = self.counts[bucket] + 1  # compiled, `+=` would be a generic call
         self.total += seconds
