@@ -5,7 +5,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["pgwlm"]):
-    from tests.unit.conversation import converse
+    from tests.unit.random_conversation import converse
 
 if __name__ == "__main__":
     atheris.Setup(sys.argv, converse)

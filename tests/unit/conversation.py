@@ -1,278 +1,283 @@
-"""Two sessions on one slot, with model backends, driven by arbitrary bytes and no sockets.
+"""Real sessions and real workload management, between model servers and recorded clients.
 
-Whatever the bytes say, both streams must stay framed, everything must end, and no slot may leak.
+There are no sockets and no clock. A transcript reads like "T D:1 C Z:I": each reply's tag, with a
+row's values, an error's SQLSTATE or the transaction's status.
 """
 
-from collections import deque
-
-from pgwlm.policy.model import Policy, Predicate, Queue, Rule, Selector
-from pgwlm.policy.settings import Settings
 from pgwlm.session.session import Session
 from pgwlm.session.shared import Shared
 from pgwlm.wlm.manager import WorkloadManager
 from tests.harness import wire
+from tests.unit.model_server import Backend, Server, purity_of, split_messages
+from tests.unit.policies import loaded
 
-RULES = (
-    Rule("hop", (Predicate("query_execution_time", ">", 1),), "hop", hop_to="second"),
-    Rule("rows", (Predicate("return_row_count", ">", 2),), "abort"),
-)
-FIRST = Queue("first", (Selector(user_group=("u",)),), query_concurrency=1, rules=RULES)
-SECOND = Queue("second", query_concurrency=1, max_execution_time=3, settings={"jit": "off"})
-POLICY = Policy((FIRST, SECOND), "second", short_query_queue=True, short_query_slots=1)
-
-TEXTS = [
-    "SELECT n FROM t",
-    "SELECT many FROM t",
-    "INSERT INTO t VALUES (1) RETURNING many",
-    "SELECT bad",
-    "COPY t FROM STDIN",
-    "BEGIN",
-    "COMMIT",
-    "SET query_group = 'x'",
-    "DECLARE c CURSOR WITH HOLD FOR SELECT n FROM t",
-    "FETCH c",
-]
-MESSAGES = [
-    *map(wire.query, TEXTS),
-    *map(wire.parse, TEXTS),
-    *(wire.extended(text) + wire.SYNC for text in TEXTS),
-    *[wire.bind(), wire.execute(), wire.describe(), wire.close(), wire.function_call(1)],
-    *[wire.SYNC, wire.FLUSH, wire.COPY_DONE, wire.copy_data("1"), wire.TERMINATE],
-]
-ACKNOWLEDGEMENTS = {"P": "1", "B": "2", "C": "3", "D": "n"}
-ROW = wire.message("D", b"\0\1\0\0\0\0011")
+ONE_SLOT = '[[queue]]\nname = "only"\nquery_concurrency = 1\n'
+REPLICA = 'replica = ["postgresql://control@replica/d"]\n'
 
 
-def split_messages(buffer):
-    """Takes the whole messages off the front of a bytearray."""
-    while len(buffer) >= 5 and len(buffer) > (length := int.from_bytes(buffer[1:5])):
-        assert length >= 4
-        tag, body = chr(buffer[0]), bytes(buffer[5 : length + 1])
-        del buffer[: length + 1]
-        yield tag, body
+def configuration(text):
+    return loaded(text, flags={"upstream": "postgresql://control@primary/d"})
 
 
-class ModelBackend:
-    def __init__(self):
+def transcript(replies):
+    def brief(reply):
+        if reply.tag == "D":
+            return "D:" + ",".join(reply.values)
+        if reply.tag == "E":
+            return "E:" + reply.fields["C"]
+        return "Z:" + reply.body.decode() if reply.tag == "Z" else reply.tag
+
+    return " ".join(map(brief, replies))
+
+
+def encoded(messages):
+    """Text stands for a simple Query."""
+    return b"".join(wire.query(each) if isinstance(each, str) else each for each in messages)
+
+
+class Socket:
+    """A `ServerSocket`."""
+
+    def __init__(self, world, server):
+        self.pid = len(world.sockets) + 1
+        self.backend = Backend(server, self.pid)
         self.received = bytearray()
-        self.requests = deque()
-        self.status = b"I"
-        self.cancelled = self.skipping = False
-        self.copying = None  # the tag of the message that began a COPY
-        self.text = b""
-
-    def work(self):
-        """Deals with one message, and returns the replies."""
-        self.requests.extend(split_messages(self.received))
-        if not self.requests:
-            self.cancelled = False
-            return b""
-        tag, body = self.requests.popleft()
-        if self.copying:
-            return self._copy(tag)
-        if tag == "S":
-            self.skipping = False
-            return self._ready()
-        if self.skipping or tag not in "QFPBCDE":
-            return b""
-        if tag in "QP":
-            self.text = body
-        if tag in ACKNOWLEDGEMENTS:
-            refused = tag == "P" and b"refused" in body
-            return self._fail(tag, "42601") if refused else wire.message(ACKNOWLEDGEMENTS[tag])
-        return self._run(tag)
-
-    def _run(self, tag):
-        if self.cancelled or b"bad" in self.text:
-            return self._fail(tag, "57014" if self.cancelled else "42703")
-        if tag != "F" and self.text.removeprefix(b"\0").startswith(b"COPY t FROM STDIN\0"):
-            self.copying = tag
-            return wire.message("G", b"\0\0\0")
-        self.status = b"T" if b"BEGIN" in self.text else self.status
-        self.status = b"I" if b"COMMIT" in self.text else self.status
-        count = any(word in self.text for word in (b"SELECT", b"SHOW", b"FETCH"))
-        count = 5 if b"many" in self.text and b"_pgwlm" not in self.text else count
-        return ROW * count + self._complete(tag)
-
-    def _copy(self, tag):
-        if tag in "dHS":
-            return b""
-        began, self.copying = self.copying, None
-        return self._complete(began) if tag == "c" else self._fail(began, "08P01")
-
-    def _complete(self, tag):
-        return wire.message("C", b"DONE\0") + (b"" if tag == "E" else self._ready())
-
-    def _fail(self, tag, sqlstate):
-        self.cancelled = False
-        self.status = b"I" if self.status == b"I" else b"E"
-        self.skipping = tag not in "QF"
-        error = wire.message("E", f"VERROR\0C{sqlstate}\0Mfailed\0\0".encode())
-        return error + (b"" if self.skipping else self._ready())
-
-    def _ready(self):
-        return wire.message("Z", self.status)
-
-
-class ModelLink:
-    def __init__(self, world, pid):
-        self.backend = ModelBackend()
-        self.to_client = bytearray()
-        self.from_server = b""
-        self.closed = self.is_shut = self.has_left = False
-        self.write_client = self.to_client.extend
+        self.cancels = []  # on their way
+        self.cancels_sent = self.cancels_to_lose = 0
+        self.cancels_are_late = self.awaits_standby = self.survives_termination = False
+        self.fence_was_crossed = self.is_shut = self.is_closed = False
+        self.reading = True
         self._world = world
-        self._cancels = deque()
-        self.pid = pid
-        self.session = Session(
-            self, self, world.shared, user="u", database="d", address="", parameters={}
-        )
-        self.session.begin()
+        world.sockets.append(self)
 
     def write(self, data):
-        assert not (self.closed or self.is_shut)
-        self.backend.received += data
+        assert not (self.is_shut or self.is_closed)
+        self.fence_was_crossed |= bool(self.cancels) and data[:1] in (b"Q", b"P", b"B", b"E", b"C")
+        self.received += data
+        self.backend.input += data
 
     def attach(self, receive, writable, closed):
-        self.server_data, self.server_closed = receive, closed
+        self.receive, self.set_writable, self._closed = receive, writable, closed
 
-    def read_client(self, reading):
-        pass
-
-    set_reading = read_client
-
-    def client_has_left(self):
-        return False
-
-    client_has_input = can_open_replicas = client_has_left
+    def set_reading(self, reading):
+        self.reading = reading
 
     def cancel(self, spare_commit, settled):
-        self._cancels.append(settled)
+        self.cancels_sent += 1
+        self.cancels.append((spare_commit, settled))
 
     def terminate(self, tried):
-        self.call_later(0, lambda: tried(False))
-
-    def ask_catalog(self, sql, answered):
-        self.call_later(0, lambda: answered(None))
+        if not (self.awaits_standby or self.survives_termination):
+            self.backend.exit("57P01")
+        self._world.call_later(0, lambda: tried(self.awaits_standby))
 
     def shut(self):
-        self.is_shut = True
+        self.is_shut = self.backend.at_eof = True
 
     def drop(self):
-        self.call_later(0, self.server_closed)
-
-    def close(self):
-        self.closed = True
-
-    def leave(self):
-        self.has_left = True
-        self.session.client_closed()
-
-    def call_later(self, delay, callback):
-        self._world.timers.append((self._world.now + delay, callback))
-
-    def step_server(self, size):
-        self.from_server += self.backend.work()
-        piece, self.from_server = self.from_server[:size], self.from_server[size:]
-        if piece and not self.closed:
-            self.server_data(piece)
-        for tag, _ in split_messages(self.to_client):
-            assert tag in "123nDCEZGNS"
+        self.backend.at_eof = True
+        self.backend.output.clear()
+        self._world.call_later(0, self._close)
 
     def land_cancel(self):
-        if self._cancels:
-            self.backend.cancelled = True
-            self.from_server += self.backend.work()
-            self.backend.cancelled = False
-            self._cancels.popleft()()
+        if not self.cancels:
+            return False
+        spare_commit, settled = self.cancels.pop(0)
+        if self.cancels_to_lose:
+            self.cancels_to_lose -= 1
+        elif not (spare_commit and self.awaits_standby):
+            self.backend.cancel()
+        settled()
+        return True
+
+    def deliver(self, size=1 << 16):
+        """Some of what the server has sent. Returns whether there was any."""
+        output = self.backend.output
+        if self.is_closed or not (output or self.backend.exited) or not self.reading:
+            return False
+        piece = bytes(output[:size])
+        del output[:size]
+        self.receive(piece) if piece else self._close()
+        return True
+
+    def run(self):
+        moved = not self.cancels_are_late and self.land_cancel()
+        while self.backend.step():
+            moved = True
+        return self.deliver() or moved
+
+    def _close(self):
+        if not self.is_closed:
+            self.is_closed = True
+            self._closed()
+
+
+class Client:
+    """A `Link`, and the client behind it."""
+
+    def __init__(self, world):
+        self.socket = Socket(world, world.server)
+        self.backend = self.socket.backend
+        self.replicas = []  # sockets
+        self.replies = wire.Reply()  # all of them
+        self.reading = True
+        self.closed = self.has_left = self.has_unread_input = False
+        self.call_later = world.call_later
+        self._world = world
+        self._unframed = bytearray()
+        self._read = 0
+        self._was_reset = False
+
+    # What a test does.
+
+    def send(self, *messages):
+        """Returns the transcript of whatever comes before time passes."""
+        self.session.client_data(encoded(messages))
+        return self.read()
+
+    def read(self):
+        self._world.settle()
+        new, self._read = self.replies[self._read :], len(self.replies)
+        return transcript(new)
+
+    @property
+    def error(self):
+        """The text of the last one."""
+        return [each for each in self.replies if each.tag == "E"][-1].fields["M"]
+
+    def cancel(self):
+        done = []
+        self.session.cancel_requested(lambda: done.append(True))
+        self._world.settle()
+        return bool(done)
+
+    def leave(self):
+        """As a closed socket does: end-of-file now, and a reset if it is written to."""
+        self.has_left = True
+        self.session.client_finished()
+
+    # What its session asks for.
+
+    def write_client(self, data):
+        self._was_reset = self.has_left
+        if not self.has_left:
+            assert not self.closed
+            self._unframed += data
+            self.replies += split_messages(self._unframed)
+
+    def read_client(self, reading):
+        self.reading = reading
+
+    def client_has_left(self):
+        return self._was_reset
+
+    def client_has_input(self):
+        return self.has_unread_input
+
+    def close(self):
+        if not self.closed:
+            self.closed = True
+            self.socket.drop()
+            self.call_later(0, self.session.client_closed)
+
+    def can_open_replicas(self):
+        return True
+
+    def open_replica(self, url, opened):
+        def log_in():
+            if self._world.replica is None:
+                return opened(None)
+            self.replicas.append(Socket(self._world, self._world.replica))
+            return opened(self.replicas[-1])
+
+        self.call_later(self._world.replica_login_seconds, log_in)
+
+    def ask_catalog(self, sql, answered):
+        level = str(purity_of(sql)) if self._world.has_control_connection else None
+        self.call_later(0, lambda: answered(level))
 
 
 class World:
-    def __init__(self):
-        self.now = 1.0
-        self.timers = []
-        self.manager = WorkloadManager(POLICY, Settings(), self.now)
+    def __init__(self, policy=ONE_SLOT):
+        settings, policy = configuration(policy) if isinstance(policy, str) else policy
+        self.now = 1000.0
+        self.server = Server()
+        self.replica = Server(self.server)
+        self.replica_login_seconds = 0
+        self.has_control_connection = True
+        self.manager = WorkloadManager(policy, settings, self.now)
         self.shared = Shared(self.manager, lambda: self.now)
-        self.links = [ModelLink(self, pid) for pid in (1, 2, 3)]
+        self.sockets, self.clients = [], []
+        self._timers = []
+
+    def connect(self):
+        client = Client(self)
+        client.session = Session(
+            client, client.socket, self.shared, user="u", database="d", address="", parameters={}
+        )
+        self.clients.append(client)
+        client.session.begin()
+        client.read()
+        return client
+
+    def occupy(self):
+        """A client whose write holds a slot until `release`."""
+        client = self.connect()
+        assert client.send("CREATE TABLE slow ()") == ""
+        return client
+
+    def release(self):
+        self.server.holds.clear()
         self.settle()
 
-    def pass_time(self, seconds):
-        self.now += seconds
-        due = [callback for at, callback in self.timers if at <= self.now]
-        self.timers = [timer for timer in self.timers if timer[0] > self.now]
-        for callback in due:
+    def call_later(self, delay, callback):
+        self._timers.append((self.now + delay, callback))
+
+    def ring(self):
+        due = sorted([each for each in self._timers if each[0] <= self.now], key=lambda t: t[0])
+        self._timers = [each for each in self._timers if each[0] > self.now]
+        for _, callback in due:
             callback()
-        self.manager.tick(self.now)
+        return bool(due)
 
     def settle(self):
-        for link in self.links:
-            link.land_cancel()
-            while link.backend.requests or link.from_server or _has_message(link.backend.received):
-                link.step_server(1 << 20)
-            self.pass_time(0)
+        """Until nothing more can happen without time passing."""
+        for _ in range(10_000):
+            if not sum([self.ring(), *[socket.run() for socket in self.sockets]]):
+                return
+        raise AssertionError("it never comes to rest")
 
+    def wait(self, seconds, tick=0.05):
+        self.settle()
+        for _ in range(round(seconds / tick)):
+            self.now += tick
+            self.manager.tick(self.now)
+            self.settle()
 
-def _has_message(buffer):
-    return len(buffer) >= 5 and len(buffer) > int.from_bytes(buffer[1:5])
+    def slots_in_use(self):
+        return sum(queue.in_use for queue in [*self.manager.queues.values(), self.manager.lane])
 
-
-def converse(script):
-    world = World()
-    raw_bytes_sent = False
-    steps = iter(script)
-    for step, value in zip(steps, steps, strict=False):
-        link = world.links[step % 3]
-        session = link.session
-        match step // 3 % 16:
-            case _ if link.closed:
-                pass
-            case 0 | 1 | 2 | 3 | 4 if not link.has_left:
-                data = MESSAGES[value % len(MESSAGES)]
-                for piece in (data[: value % 7], data[value % 7 :]):
-                    if piece:
-                        session.client_data(piece)
-            case 5 if value > 200 and not link.has_left:
-                raw_bytes_sent = True
-                session.client_data(bytes(next(steps, 0) for _ in range(value - 200)))
-            case 6 | 7 | 8:
-                link.step_server(value + 1)
-            case 9 | 10:
-                world.settle()
-            case 11:
-                link.land_cancel()
-            case 12:
-                session.cancel_requested(lambda: None)
-            case 13 | 14:
-                world.pass_time(value / 100)
-            case 15 if value > 240:
-                link.leave()
-    if not raw_bytes_sent:
-        _check_everyone_gets_an_answer(world)
-    for link in world.links:
-        link.leave()
-    for _ in range(40):
-        world.settle()
-        world.pass_time(1)
-        if all(link.closed for link in world.links):
-            break
-    for link in world.links:
-        link.server_closed()
-    queues = [*world.manager.queues.values(), world.manager.lane]
-    assert not any(queue.in_use or queue.waiting for queue in queues)
-    assert not (world.manager.live or world.manager.clients)
-
-
-def _check_everyone_gets_an_answer(world):
-    present = [link for link in world.links if not (link.closed or link.has_left)]
-    for _ in range(2000):
-        busy = [
-            link for link in present if link.session._gate.reader.batch.started and not link.closed
-        ]
-        if not busy:
-            return
-        for link in busy:
-            if link.session._gate.reader.inbox.size() == 0:
-                link.session.client_data(wire.COPY_DONE + wire.SYNC)
-        world.settle()
-        world.pass_time(0.2)
-    raise AssertionError("a session is stuck")
+    def finish(self):
+        """Everyone leaves, and nothing may remain."""
+        self.replica = self.replica or Server()
+        self.server.holds.clear()
+        self.replica.holds.clear()
+        for socket in self.sockets:
+            socket.cancels_are_late = False
+        for client in self.clients:
+            client.has_left = True
+            client.has_unread_input = False
+            client.session.client_closed()
+        for _ in range(100):
+            self.wait(0.5, tick=0.5)
+            if all(socket.is_closed for socket in self.sockets):
+                break
+        manager = self.manager
+        assert all(client.closed for client in self.clients)
+        assert all(socket.is_closed for socket in self.sockets)
+        assert not (self.slots_in_use() or manager.live or manager.clients)
+        assert not any(queue.waiting or queue.connections for queue in manager.queues.values())
+        assert not any(any(each.in_use.values()) for each in manager.scaling.replicas)
+        self.shared.cache.clear()
+        assert (self.shared.cache.size, self.shared.cancel_missed) == (0, {})
+        assert not self.replica.writes
