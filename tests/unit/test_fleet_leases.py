@@ -231,3 +231,17 @@ def test_a_notice_from_a_later_release_is_understood():
     text = notice.encode(sent)
     assert text.isascii()
     assert notice.decode(text.replace('"held"', '"new": 1, "held"')) == sent
+
+
+def test_a_writing_transaction_keeps_its_slot_from_another_proxys_waiter_too():
+    fleet = VirtualFleet(slots(1), 2)
+    first, second = fleet.members
+    write = first.submit(WRITE, 9, mid_work=True)
+    fleet.run(0.1)
+    waiter = second.submit(WRITE, 1)  # it may well be about to block on that transaction's lock
+    fleet.run(0.1)
+    write.park()  # its statement ends, and its client stays
+    fleet.run(0.05)
+    assert (fleet.in_use(), waiter.waiting) == ([1, 0], True)
+    fleet.run(0.2)
+    assert waiter.running

@@ -32,7 +32,7 @@ from pgwlm.wlm.fleet.usage import Usage, count_elsewhere, own_usage
 
 log = logging.getLogger(__name__)
 
-_USAGE_PERIOD: Final = 0.005  # a change in a queue's counts wakes nobody
+_BUSY_PERIOD: Final = 0.005  # in a restart, since new counts and new lock holders wake nobody
 CUT_OFF_SECONDS: Final = 2.0  # without an answer; a dropped connection is back sooner
 
 # Given the proxy's number, and what to call when another has news.
@@ -113,7 +113,8 @@ class Member:
             news = last is None or _is_news(notice, last)
             beat = last is None or asked_at >= written_at + PERIOD
             if not (news or beat or self._has_news):
-                period = _USAGE_PERIOD if notice.usage else PERIOD
+                busy = not self.fleet_name and (notice.usage or self._shared.manager.live)
+                period = _BUSY_PERIOD if busy else PERIOD
                 due = min(written_at + PERIOD, asked_at + period, self.fleet.due())
                 await self._sleep_until(due)
                 continue

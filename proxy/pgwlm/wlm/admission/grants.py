@@ -25,6 +25,9 @@ class Quota:
     def freed(self) -> None:
         raise NotImplementedError
 
+    def is_wanted_elsewhere(self) -> bool:
+        raise NotImplementedError
+
     def obtainable(self) -> int:
         """Slots that a waiter can have as soon as they are handed over."""
         raise NotImplementedError
@@ -64,6 +67,12 @@ class Grants:
             return True
         # Only after a resize can the budgets that running queries keep leave too little.
         return queue.memory_in_use + self.budget(queue, query) <= queue.memory
+
+    def is_contested(self, queue: QueueState) -> bool:
+        """Whether a slot that comes free may be taken at once, here or by another proxy."""
+        return queue.waiting > 0 or (
+            queue in self.quotas and self.quotas[queue].is_wanted_elsewhere()
+        )
 
     def begin(
         self, query: Query, running: Running, queue: QueueState, passed: bool, guessed: bool

@@ -130,7 +130,7 @@ class Scheduler:
         holder = self.grants.vacate(query, running)
         if holder is None:
             return
-        if holder.waiting and query.client.mid_work and not holder.auto:
+        if query.client.mid_work and not holder.auto and self.grants.is_contested(holder):
             self._keep_slot(query.client, holder, now)
         if holder.waiting or self.hopping or was_load or holder is self.lane.queue:
             self.dispatch(holder, now)

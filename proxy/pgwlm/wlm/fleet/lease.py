@@ -70,6 +70,9 @@ class Lease(Quota):
         if self._is_claimed or self.held > self.allowed:
             self._wake()
 
+    def is_wanted_elsewhere(self) -> bool:
+        return any(share.want for share in self._before + self._after)
+
     def obtainable(self) -> int:
         busy = sum([min(share.held, share.want) for share in self._before + self._after])
         return max(0, self.limit - busy - self._queue.in_use)
