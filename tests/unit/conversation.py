@@ -122,7 +122,6 @@ class Client:
         self.replies = wire.Reply()  # all of them
         self.reading = True
         self.closed = self.has_left = self.has_unread_input = False
-        self.call_later = world.call_later
         self._world = world
         self._unframed = bytearray()
         self._read = 0
@@ -179,6 +178,9 @@ class Client:
             self.closed = True
             self.socket.drop()
             self.call_later(0, self.session.client_closed)
+
+    def call_later(self, delay, callback):
+        self._world.call_later(delay, callback)
 
     def can_open_replicas(self):
         return True

@@ -67,8 +67,8 @@ def test_a_waiters_fault_reaches_nobody_else_and_loses_no_slot(event, caplog):
 
 def test_a_real_sessions_fault_on_being_started_ends_only_that_session():
     world = World()
-    faulty = world.links[1]
-    for link in world.links:
+    _, faulty, _ = [world.connect() for _ in range(3)]
+    for link in world.clients:
         link.session.client_data(wire.query("INSERT INTO t VALUES (1)"))
 
     def fail_once(delay, callback):
@@ -78,7 +78,7 @@ def test_a_real_sessions_fault_on_being_started_ends_only_that_session():
     faulty.call_later = fail_once
     for _ in range(5):
         world.settle()
-    assert [link.closed for link in world.links] == [False, True, False]
-    outcomes = world.manager.queues["first"].outcomes
+    assert [link.closed for link in world.clients] == [False, True, False]
+    outcomes = world.manager.queues["only"].outcomes
     assert (outcomes[COMPLETED], outcomes[DISCONNECTED]) == (2, 1)
     assert not world.manager.live
