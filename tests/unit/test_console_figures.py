@@ -1,19 +1,22 @@
 """The sums behind the console: percentiles, the last hour, who is busy and who blocks whom."""
 
 import asyncio
+import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from pgwlm.policy.durations import duration
 from pgwlm.policy.model import Queue
 from pgwlm.sql.statement import Statement
-from pgwlm.web.history import STEP_SECONDS, STEPS, History, Point, quantile
+from pgwlm.web.history import STEP_SECONDS, STEPS, History, Point
 from pgwlm.web.locks import victims_by_holder
 from pgwlm.web.metrics import Metrics
 from pgwlm.web.usage import WINDOW_SECONDS, Usage, Who
 from pgwlm.wlm.query import Client, Owner, Query
-from pgwlm.wlm.queues.histogram import Histogram
+from pgwlm.wlm.queues.histogram import PUBLISHED, Histogram
 from pgwlm.wlm.queues.queue import QueueState
 from pgwlm.wlm.queues.router import UNROUTED, Route
 from pgwlm.wlm.ticket import RUNNING, WAITING, Ticket
@@ -40,13 +43,28 @@ def histogram_of(values):
         ([0.0] * 100, 0.95, 0.0),
         ([31.0], 0.95, 31.0),
         ([0.75] * 100, 0.5, 0.75),
-        ([0.0] * 90 + [8.0] * 10, 0.95, 7.5),
-        ([9000.0] * 3, 0.5, 3600.0),
+        ([0.0] * 90 + [8.0] * 10, 0.95, 8.0),
+        ([9000.0] * 3, 0.5, 9000.0),
+        ([1.1] * 50, 0.95, 1.1),
+        ([61.0] * 50, 0.95, 61.0),
     ],
 )
 def test_percentiles(values, share, expected):
-    histogram = histogram_of(values)
-    assert quantile(share, histogram.counts, histogram.total) == expected
+    assert histogram_of(values).quantile(share) == expected
+
+
+@given(st.lists(st.floats(0.0011, 86_400), min_size=1, max_size=200), st.sampled_from([0.5, 0.95]))
+def test_a_percentile_is_within_5_percent_and_never_above_the_longest(values, share):
+    histogram, exact = histogram_of(values), sorted(values)[math.ceil(share * len(values)) - 1]
+    assert histogram.quantile(share) == pytest.approx(exact, rel=0.05)
+    assert histogram.quantile(share) <= max(values) + 1e-6
+    under = [sum(value <= bound for value in values) for bound in [*PUBLISHED, math.inf]]
+    assert histogram.published() == under
+
+
+def test_the_first_release_s_buckets_are_still_published():
+    first = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300}
+    assert first | {900, 3600} <= set(PUBLISHED)
 
 
 def test_each_point_covers_a_minute_and_an_hour_of_them_is_kept():
@@ -56,7 +74,7 @@ def test_each_point_covers_a_minute_and_an_hour_of_them_is_kept():
     for step in range(1, 8):
         history.record([queue], float(step * STEP_SECONDS))
     assert history.points(queue)[-2:] == [
-        Point(60.0, 60.0, 1, 1.75, 2.0, None, None),
+        Point(60.0, 60.0, 1, 2.0, 2.0, None, None),
         Point(70.0, 60.0, 0, None, None, None, None),
     ]
 

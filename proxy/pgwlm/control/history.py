@@ -1,6 +1,7 @@
 """Reads recorded statements back from the system tables, for `simulate` and `suggest`."""
 
 import json
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime
@@ -47,7 +48,7 @@ _STATEMENTS: Final = f"""
            fingerprint, kind, is_light, is_read, is_write, is_spared,
            CASE WHEN tags IS NOT NULL THEN (
                SELECT jsonb_object_agg(key, value)::text FROM jsonb_each(tags) WHERE key = ANY ($3)
-           ) END
+           ) END, queue_name
     {_WINDOW} AND served_by IS NULL"""
 _ROLE_SETS: Final = "SELECT role_set::text, array_to_json(roles)::text FROM wlm.visible_role_sets"
 _SENDER: Final = slice(10, 19)
@@ -85,9 +86,8 @@ async def read_history(url: str, wanted: Wanted, progress: Callable[[int, int], 
         connection.terminate()
 
 
-async def _read(
-    connection: asyncpg.Connection, wanted: Wanted, progress: Callable[[int, int], None]
-) -> Recording:
+async def require_history(connection: asyncpg.Connection) -> int:
+    """Raises HistoryError unless all of it can be read. Returns the most parallel workers."""
     ((database, sees_all, installed, *worker_limits),) = await connection.fetch(_ACCESS)
     if not installed:
         raise HistoryError(
@@ -102,6 +102,13 @@ async def _read(
         raise HistoryError(
             "this role sees only its own statements. Use the control role, or GRANT pg_monitor."
         )
+    return int(min(worker_limits))
+
+
+async def _read(
+    connection: asyncpg.Connection, wanted: Wanted, progress: Callable[[int, int], None]
+) -> Recording:
+    parallel_workers = await require_history(connection)
     window = (wanted.since, wanted.until)
     ((total, elsewhere),) = await connection.fetch(
         _COUNT, *window, MAX_STATEMENTS + 1, timeout=_TIMEOUT
@@ -122,7 +129,7 @@ async def _read(
         records += map(decoder.record, rows)
         progress(len(records), total)
     records = in_order(records, [record.arrived_at for record in records])
-    return Recording(History(records, skipped, lost), elsewhere, min(worker_limits))
+    return Recording(History(records, skipped, lost), elsewhere, parallel_workers)
 
 
 async def _why_empty(connection: asyncpg.Connection, wanted: Wanted) -> str:
@@ -154,7 +161,7 @@ class _Decoder:
         record = Record(
             sender, statement, arrived, ended, waited / 1e6, ran / 1e6, _OUTCOMES[outcome]
         )
-        record.rows, record.bytes = rows, size
+        record.rows, record.bytes, record.queue_name = rows, size, sys.intern(row[-1])
         if metrics is not None:
             peaks = record.peaks = _numbers(metrics)
             record.unsampled = peaks.pop("unsampled_time", 0.0)

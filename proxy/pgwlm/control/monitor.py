@@ -9,6 +9,8 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Final
 
+import asyncpg
+
 from pgwlm.control.channel import Channel
 from pgwlm.control.connect import FAILURES, connect
 from pgwlm.control.cpu_priority import CpuPriority
@@ -44,6 +46,7 @@ _AWAITS_STANDBY: Final = "SELECT wait_event = 'SyncRep' FROM pg_stat_get_activit
 class Monitor:
     def __init__(self, settings: Settings, manager: WorkloadManager) -> None:
         self.connected = False
+        self.refused = False  # the server answered the last attempt to connect, with an error
         self.sources: dict[str, str] = {}  # empty until the server has been seen
         self.expects_standby = False
         self.failures = 0
@@ -162,9 +165,15 @@ class Monitor:
         self.connected = False
         self._channel = None
         self._cpu_priority.detach()
+        self._sampler.forget_locks()
 
     async def _watch(self, connected: Callable[[], None]) -> None:
-        channel = await Channel.open(self._settings.upstream)
+        try:
+            channel = await Channel.open(self._settings.upstream)
+        except FAILURES as failure:
+            self.refused = isinstance(failure, asyncpg.PostgresError)
+            raise
+        self.refused = False
         try:
             facts = await read_facts(channel)
             roles = RoleWatcher(facts.version)

@@ -7,6 +7,7 @@ from typing import Final
 
 from pgwlm.control.channel import Channel
 from pgwlm.control.facts import Access
+from pgwlm.control.lock_holders import read_holders
 from pgwlm.control.meter import (
     RUNNABLE,
     Counters,
@@ -18,6 +19,7 @@ from pgwlm.control.meter import (
     count_blocked,
 )
 from pgwlm.wlm.auto.predictor import TINY_SECONDS
+from pgwlm.wlm.delays import lock_heads
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import Client, Query
 from pgwlm.wlm.queues.rule_set import NEVER
@@ -152,6 +154,10 @@ class Sampler:
         if self.access.activity and not self._replica:
             manager.sampled(time.monotonic())
 
+    def forget_locks(self) -> None:
+        """Without samples, nobody would see a lock go."""
+        self._note_blockers({}, time.monotonic())
+
     def forget_ended(self) -> None:
         clients = self._manager.clients
         self._backends = {c: b for c, b in self._backends.items() if clients.get(c.pid) is c}
@@ -216,6 +222,10 @@ class Sampler:
         ]
         rows = await channel.fetch(_BLOCKERS, suspects) if suspects else []
         blockers = {pid: tuple(pids) for pid, pids in rows if pids}
+        if blockers and not self._replica:
+            heads, own = lock_heads(blockers), [pid for pid in blockers if pid in clients]
+            holders = await read_holders(channel, own, blockers, heads)
+            self._manager.delays.see_locks(heads, holders)
         self._note_blockers(blockers, time.monotonic())
         if not blockers or "blocking_count" in self._manager.metrics_in_use():
             found.blocked_behind = count_blocked(blockers)

@@ -1,9 +1,7 @@
 """The console's page and the JSON that it reads."""
 
 import asyncio
-import json
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib.resources import files
 from typing import Final
@@ -14,7 +12,7 @@ from pgwlm.policy.describe import describe
 from pgwlm.policy.summary import summary
 from pgwlm.web.access import Access
 from pgwlm.web.history import STEP_SECONDS, History, Point
-from pgwlm.web.parts import Pacer, Parts
+from pgwlm.web.parts import Pacer, Parts, json_in_slices
 from pgwlm.web.snapshot import Snapshot
 from pgwlm.web.usage import Usage
 
@@ -74,7 +72,7 @@ class Console:
         async with self._turn:
             snapshot = Snapshot(self._parts, self._history, self._usage, authorized)
             state = await snapshot.take(request.query.get("queue"), request.query.get("user"))
-            return await _json_in_slices(state)
+            return web.json_response(text=await json_in_slices(state))
 
     async def _last_hour(self, request: web.Request) -> web.Response:
         self._access.reader(request)
@@ -83,9 +81,8 @@ class Console:
                 {"name": name, "points": self._history.points(queue)}
                 for name, queue in self._parts.manager.queues.items()
             ]
-            return await _json_in_slices(
-                {"step": STEP_SECONDS, "columns": Point._fields, "queues": queues}
-            )
+            history = {"step": STEP_SECONDS, "columns": Point._fields, "queues": queues}
+            return web.json_response(text=await json_in_slices(history))
 
     async def _policy(self, request: web.Request) -> web.Response:
         self._access.operator(request)  # selectors quote SQL and tags
@@ -99,20 +96,4 @@ class Console:
             for line in summary(policy):
                 await pacer.breathe()
                 document["summary"].append(line)
-            return await _json_in_slices(document)
-
-
-async def _json_in_slices(document: Mapping[str, object]) -> web.Response:
-    """Encodes the items of the document's lists one by one: together they may take a while."""
-    pacer = Pacer()
-    members = []
-    for key, value in document.items():
-        if isinstance(value, list):
-            items = []
-            for item in value:
-                await pacer.breathe()
-                items.append(json.dumps(item))
-            members.append(f'"{key}": [{", ".join(items)}]')
-        else:
-            members.append(f'"{key}": {json.dumps(value)}')
-    return web.json_response(text=f"{{{', '.join(members)}}}")
+            return web.json_response(text=await json_in_slices(document))

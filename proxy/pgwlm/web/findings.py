@@ -32,11 +32,12 @@ def _trouble(state: Json) -> Iterator[tuple[str, str]]:
         yield (
             "bad",
             f"{holder} (pid {blocker['pid']}, {blocker['state']}) holds a lock that blocks "
-            f"{_statements(blocker['blocking'])} in {', '.join(blocker['queues'])}.",
+            f"{counted(blocker['blocking'], 'statement')} in {', '.join(blocker['queues'])}.",
         )
     for queue in state["queues"]:
         if queue["paused"]:
-            yield "bad", f"{queue['name']} is paused, with {_statements(queue['waiting'])} waiting."
+            waiting = counted(queue["waiting"], "statement")
+            yield "bad", f"{queue['name']} is paused, with {waiting} waiting."
 
 
 def _load(state: Json) -> Iterator[tuple[str, str]]:
@@ -66,11 +67,11 @@ def _waits(state: Json) -> Iterator[tuple[str, str]]:
         if queue["observe"]:
             text = (
                 f"{queue['name']} is only observed: "
-                f"{_statements(queue['would_wait'])} now running would have waited."
+                f"{counted(queue['would_wait'], 'statement')} now running would have waited."
             )
         else:
             text = (
-                f"{queue['name']} has {_statements(queue['waiting'])} waiting, "
+                f"{queue['name']} has {counted(queue['waiting'], 'statement')} waiting, "
                 f"for up to {duration(queue['oldest_wait'])}"
             )
             holders = [f"{user} ({count})" for user, count in queue["held_by"].items()]
@@ -85,5 +86,13 @@ def _waits(state: Json) -> Iterator[tuple[str, str]]:
         yield "ok", f"No backlog in {' or '.join(clear)}."
 
 
-def _statements(count: int) -> str:
-    return "1 statement" if count == 1 else f"{count:,} statements"
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def backend_name(holder: Json) -> str:
+    if holder["state"] == "prepared":
+        return "a prepared transaction (see pg_prepared_xacts)"
+    way = "connected directly" if holder["direct"] else None
+    facts = (holder.get("application_name"), f"pid {holder['pid']}", holder["state"], way)
+    return f"{holder['user'] or 'a backend'} ({', '.join(filter(None, facts))})"

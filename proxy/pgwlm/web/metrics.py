@@ -11,13 +11,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from pgwlm.web.parts import Pacer
-from pgwlm.wlm.queues.histogram import BOUNDS, Histogram
+from pgwlm.wlm.queues.histogram import PUBLISHED, Histogram
 
 # One number; or, for a metric with labels, a number for each label value or tuple of them.
 Reading = float | Mapping[Any, float]
 
 CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
-_BUCKETS: Final = (*(str(float(bound)) for bound in BOUNDS), "+Inf")
+_BUCKETS: Final = (*(str(float(bound)) for bound in PUBLISHED), "+Inf")
 _SAMPLES_AT_ONCE: Final = 50
 
 
@@ -50,7 +50,7 @@ class Metrics:
         def collect() -> Metric:
             family = HistogramMetricFamily(name, text, labels=[label])
             for value, histogram in read().items():
-                buckets = zip(_BUCKETS, itertools.accumulate(histogram.counts), strict=True)
+                buckets = zip(_BUCKETS, histogram.published(), strict=True)
                 family.add_metric([value], list(buckets), histogram.total)
             return family
 

@@ -1,8 +1,9 @@
 """What the HTTP side reads from the rest of the proxy."""
 
 import asyncio
+import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,6 +26,10 @@ class Monitor(Protocol):
     @property
     def connected(self) -> bool: ...
     @property
+    def refused(self) -> bool: ...
+    @property
+    def cores(self) -> int: ...
+    @property
     def unwanted_standby(self) -> bool: ...
     @property
     def samples(self) -> int: ...
@@ -39,6 +44,9 @@ class Store(Protocol):
     def available(self) -> bool: ...
     @property
     def lost(self) -> int: ...
+    @property
+    def problem(self) -> str: ...
+    def refresh(self, done: Callable[[], None]) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,3 +73,19 @@ class Pacer:
             # otherwise wait for one slice at each.
             await asyncio.sleep(SLICE_SECONDS)
             self._slice_ends = time.perf_counter() + SLICE_SECONDS
+
+
+async def json_in_slices(document: Mapping[str, object]) -> str:
+    """Encodes the items of the document's lists one by one: together they may take a while."""
+    pacer = Pacer()
+    members = []
+    for key, value in document.items():
+        if isinstance(value, list):
+            items = []
+            for item in value:
+                await pacer.breathe()
+                items.append(json.dumps(item))
+            members.append(f'"{key}": [{", ".join(items)}]')
+        else:
+            members.append(f'"{key}": {json.dumps(value)}')
+    return f"{{{', '.join(members)}}}"

@@ -15,6 +15,7 @@ from pgwlm.web.console import Console
 from pgwlm.web.figures import standard_metrics
 from pgwlm.web.metrics import CONTENT_TYPE
 from pgwlm.web.parts import Listener, Monitor, Parts, Store
+from pgwlm.web.past.routes import Past
 from pgwlm.wlm.manager import WorkloadManager
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class WebServer:
         app.router.add_get("/readyz", self._ready)
         app.router.add_routes(self._console.routes())
         app.router.add_routes(Actions(manager, self._access).routes())
+        app.router.add_routes(Past(self._parts, self._access).routes())
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
 
     @property

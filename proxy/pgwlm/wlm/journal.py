@@ -6,12 +6,13 @@ from typing import Final
 
 from pgwlm.sql.masking import mask_passwords
 from pgwlm.wlm.query import COMPLETED, Query
+from pgwlm.wlm.totals import Totals
 
 KEPT_PER_SECOND: Final = 1000  # past this, ordinary statements are counted and not kept
 NOTABLE_SECONDS: Final = 0.1
 MAX_BACKLOG: Final = 50_000
 MAX_KEPT_TEXT: Final = 8192
-RECENT_ACTIONS: Final = 200
+RECENT_ACTIONS: Final = 20  # of each rule and action, so that a frequent one pushes out no other
 _LONGEST_NOTE: Final = 320
 
 
@@ -42,7 +43,9 @@ class Journal:
     def __init__(self) -> None:
         self.recording = False  # set by whoever takes the backlog
         self.listeners: list[Callable[[RuleEvent], None]] = []
-        self.recent_actions: deque[RuleEvent] = deque(maxlen=RECENT_ACTIONS)
+        self.totals = Totals()
+        self.recent_actions: dict[RuleEvent, None] = {}  # oldest first
+        self.latest_actions: dict[tuple[str, str, str], deque[RuleEvent]] = {}
         self.action_counts: dict[tuple[str, str, str], int] = {}  # by queue, rule and action
         self.let_through: dict[tuple[str, str], int] = {}  # see `observed`; cleared once logged
         self.skipped = 0  # ordinary statements left out by sampling
@@ -67,13 +70,17 @@ class Journal:
             self._second_ends = now + 1.0
             self._kept_this_second = 0
         self._kept_this_second += 1
-        if self._kept_this_second > KEPT_PER_SECOND and not _notable(query):
+        tally = self.totals.add(query, now)
+        is_example = tally.statements == 1
+        if self._kept_this_second > KEPT_PER_SECOND and not (is_example or _notable(query)):
             self.skipped += 1
-        elif len(self._finished) >= MAX_BACKLOG:
+            return
+        self.number(query)
+        query.text = query.text[:MAX_KEPT_TEXT]
+        tally.consider(query)
+        if len(self._finished) >= MAX_BACKLOG:
             self.lost += 1
         else:
-            self.number(query)
-            query.text = query.text[:MAX_KEPT_TEXT]
             self._finished.append(query)
 
     def would_refuse(self, query: Query, limit: str, message: str, now: float) -> None:
@@ -86,7 +93,11 @@ class Journal:
         self.number(event.query)
         key = (event.queue_name, event.rule, event.action.partition("(")[0])
         self.action_counts[key] = self.action_counts.get(key, 0) + 1
-        self.recent_actions.append(event)
+        alike = self.latest_actions.setdefault(key, deque())
+        alike.append(event)
+        self.recent_actions[event] = None
+        if len(alike) > RECENT_ACTIONS:
+            del self.recent_actions[alike.popleft()]
         if self.recording:
             if len(self._actions) < MAX_BACKLOG:
                 self._actions.append(event)

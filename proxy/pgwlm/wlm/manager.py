@@ -17,6 +17,7 @@ from pgwlm.wlm.admission import eviction
 from pgwlm.wlm.admission.locks import Locks
 from pgwlm.wlm.admission.scaling import Scaling
 from pgwlm.wlm.admission.scheduler import Scheduler
+from pgwlm.wlm.delays import Delays
 from pgwlm.wlm.journal import Journal
 from pgwlm.wlm.query import ABORTED, COMPLETED, DISCONNECTED, REFUSED, Client, Query, Verdict
 from pgwlm.wlm.queues.queue import NO_LIMIT, QueueState, queues_of
@@ -38,7 +39,9 @@ class WorkloadManager:
         self.queues: dict[str, QueueState] = {}
         self.clients: dict[int, Client] = {}
         self.live: dict[Query, None] = {}  # those that wait or run
+        self.parked: dict[Query, None] = {}  # open cursors, between two fetches
         self.journal = Journal()
+        self.delays = Delays(self.journal, self.clients, self.live)
         self.scheduler = Scheduler()
         self.lane = self.scheduler.lane.queue
         self.routing = Routing(Router(policy), self.scheduler, self.journal)
@@ -88,6 +91,7 @@ class WorkloadManager:
         """Start the query or make it wait. If it is refused, the caller finishes it."""
         query.client.query = query
         if query.state == PARKED:
+            del self.parked[query]
             lifecycle.resume(query, now)
         if self.route(query, now) is not None:
             return query.verdict
@@ -153,6 +157,8 @@ class WorkloadManager:
         """The query has ended and its backend has stopped. Safe to call again."""
         if query.state == DONE:
             return
+        if query.state == PARKED:
+            del self.parked[query]
         self.live.pop(query, None)
         self.scheduler.leave(query, ENDED, now)
         query.outcome = outcome
@@ -164,6 +170,7 @@ class WorkloadManager:
     def park(self, query: Query, now: float) -> None:
         """The query's backend is idle, but its cursor is open."""
         self.live.pop(query, None)
+        self.parked[query] = None
         self.scheduler.leave(query, BETWEEN_FETCHES, now)
         self.enforcer.postpone(query)
         self.deliver()
@@ -209,6 +216,8 @@ class WorkloadManager:
             scheduler.drop_kept_slot(client, now)
         if now >= self._housekeeping_due:
             self._housekeeping_due = now + HOUSEKEEPING_SECONDS
+            if self.journal.recording:
+                self.delays.look(now)
             for query, running in self._running():
                 stalled = now - query.client.owner.stalled_since() >= STALL_SECONDS
                 scheduler.set_stalled(query, running, stalled, now)

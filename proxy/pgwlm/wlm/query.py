@@ -10,6 +10,7 @@ from zlib import crc32
 from mypy_extensions import mypyc_attr
 
 from pgwlm.sql.statement import UNRESOLVED, Statement
+from pgwlm.wlm.cause import Causes
 from pgwlm.wlm.profile import Profile
 from pgwlm.wlm.queues.queue import Grant, QueueState
 from pgwlm.wlm.queues.router import UNROUTED, Route, Routes
@@ -73,6 +74,10 @@ class Owner:
 
     def notify(self, message: str) -> None:
         """Tell the client something, without disturbing it."""
+
+    def later_statements(self) -> list[bytes]:
+        """The texts that follow the query's own in its pipeline."""
+        return []
 
     def stalled_since(self) -> float:
         """Since when the running query has waited on its own client, or NEVER."""
@@ -226,6 +231,7 @@ class Query:
         self.attempt = 0  # rises when it is restarted or resumed, so that old samples miss it
         self.stays: tuple[Stay, ...] = ()
         self.outcome = COMPLETED
+        self.causes: Causes | None = None  # who has been in its way
 
         self.due = NEVER  # when it is next to be reviewed
         self.fired: tuple[str, ...] = ()  # the rules of its present queue that have fired

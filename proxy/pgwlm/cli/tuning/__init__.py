@@ -1,1 +1,1 @@
-"""What `pgwlm simulate` and `pgwlm suggest` share."""
+"""What the commands that read the history share: `report`, `why`, `simulate` and `suggest`."""

@@ -1,5 +1,6 @@
-"""The options of both commands."""
+"""The options of the commands that read the history."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -7,6 +8,9 @@ from typer import Option
 Upstream = Annotated[
     str | None,
     Option(metavar="URL", help="The proxy's control database, as for `pgwlm serve`."),
+]
+Config = Annotated[
+    Path | None, Option(metavar="FILE", help="A configuration that names the upstream.")
 ]
 Since = Annotated[
     str,

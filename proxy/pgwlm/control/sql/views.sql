@@ -184,6 +184,20 @@ FROM wlm.svv_wlm_query_history;
 CREATE OR REPLACE VIEW wlm.svv_wlm_history_gaps AS
 SELECT proxy, started_at, ended_at, skipped, lost FROM wlm.gap_log;
 
+CREATE OR REPLACE VIEW wlm.svv_wlm_fingerprint_totals AS
+SELECT minute, proxy, fingerprint, user_name, queue_name, statements, failed, queue_time, exec_time,
+       blocked_time, cpu_time, example, example_time
+FROM wlm.fingerprint_totals;
+
+CREATE OR REPLACE VIEW wlm.svv_wlm_query_causes AS
+SELECT log.query, ended_at, cause, (seconds * 1000000)::bigint AS duration, pid AS holder_pid,
+       user_name AS holder_user, application_name AS holder_application, state AS holder_state,
+       direct AS holder_direct, holder.query AS holder_query, querytxt AS holder_querytxt
+FROM wlm.cause_log log, jsonb_to_recordset(causes) AS holder (
+    cause text, seconds float8, pid int, user_name text, application_name text, state text,
+    direct boolean, query bigint, querytxt text
+);
+
 -- Metrics. A statement has one row, as its segments and steps are not known.
 
 CREATE OR REPLACE VIEW wlm.svl_query_metrics_summary AS
@@ -346,7 +360,9 @@ TO PUBLIC;
 
 GRANT SELECT ON
     wlm.stv_wlm_service_class_config, wlm.stv_wlm_service_class_state,
-    wlm.stv_wlm_classification_config, wlm.stv_wlm_qmr_config, wlm.svl_query_queue_info
+    wlm.stv_wlm_classification_config, wlm.stv_wlm_qmr_config, wlm.svl_query_queue_info,
+    wlm.svv_wlm_fingerprint_totals, wlm.svv_wlm_query_causes,
+    wlm.fingerprint_totals, wlm.queue_totals, wlm.cause_log, wlm.hop_log, wlm.rule_log
 TO pg_monitor;
 
 GRANT SELECT ON wlm.query_log, wlm.visible_role_sets TO PUBLIC;

@@ -52,7 +52,7 @@ class Store:
         self._connection: asyncpg.Connection | None = None
         self._connected_to = ("", "")
         self._writer: Writer | None = None
-        self._problem = ""
+        self.problem = ""  # why it is not available
         self._harms: list[str] = []
         self._wake = asyncio.Event()
         self._round = asyncio.Lock()
@@ -165,6 +165,7 @@ class Store:
             backlog.batches.popleft()
             if backlog.batches:
                 backlog.collect()  # keeps to the bound while a slow server catches up
+        await writer.write_totals()
         pause = min(HEARTBEAT_SECONDS, len(self._manager.live) * _SECONDS_PER_LIVE_ROW)
         if asked or time.monotonic() >= self._live_written + pause:
             self._live_written = time.monotonic()
@@ -235,11 +236,11 @@ class Store:
     def _report(self, problem: str) -> None:
         if problem:
             self._ids.do_without()
-        if problem and problem != self._problem:
+        if problem and problem != self.problem:
             log.warning("history is not being stored: %s", problem)
-        elif self._problem and not problem:
+        elif self.problem and not problem:
             log.info("history is being stored")
-        self._problem = problem
+        self.problem = problem
         self.available = not problem
 
 

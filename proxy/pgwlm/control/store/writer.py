@@ -1,6 +1,7 @@
 """What one connection writes to the tables: history, live state, and the removal of old rows."""
 
 import asyncio
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,11 +10,12 @@ from typing import Final
 
 import asyncpg
 
-from pgwlm.control.store import queues, role_sets, rows
+from pgwlm.control.store import queues, role_sets, rows, total_rows
 from pgwlm.control.store.backlog import Batch
 from pgwlm.control.store.query_ids import QueryIds
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import Query
+from pgwlm.wlm.totals import Minute
 
 _ROWS_PER_SLICE: Final = 100
 _SLICES_IN_A_HURRY: Final = 5  # to a COPY; otherwise one
@@ -27,6 +29,13 @@ _LOGS: Final = {
     "hop_log": "left_at",
     "rule_log": "fired_at",
     "gap_log": "ended_at",
+    "cause_log": "ended_at",
+    "fingerprint_totals": "minute",
+    "queue_totals": "minute",
+}
+_TOTALS_KEYS: Final = {
+    "fingerprint_totals": ("fingerprint", "user_name", "queue_name"),
+    "queue_totals": ("queue_name",),
 }
 
 
@@ -76,6 +85,7 @@ class Writer:
         finished = await self._in_slices(encoder.finished(assign(query)) for query in batch.queries)
         hops = await self._in_slices(encoder.hops(query) for query in batch.queries if query.stays)
         rules = await self._in_slices(encoder.rule(e, assign(e.query).id) for e in batch.events)
+        causes = await self._in_slices(self._cause_rows(batch.queries))
         await self._role_sets.store(connection)
         async with connection.transaction():
             is_new = await connection.fetchval(
@@ -97,6 +107,25 @@ class Writer:
                 await self._copy("query_intake", rows.QUERY_COLUMNS, finished)
                 await self._copy("hop_log", rows.HOP_COLUMNS, hops)
                 await self._copy("rule_log", rows.RULE_COLUMNS, rules)
+                await self._insert("cause_log", causes)
+
+    async def write_totals(self) -> None:
+        """A proxy's rows hold its totals so far, so writing one again does no harm."""
+        totals, mode = self._manager.journal.totals, self._manager.settings.history_text
+        for minute in list(totals.minutes):
+            # Noted first: what ends during the write is written next time.
+            lines = {q: q.statements for q in minute.queues.values() if q.stored < q.statements}
+            if not lines:
+                continue
+            tallies = {t: t.statements for t in minute.tallies.values() if t.stored < t.statements}
+            await self._replace("fingerprint_totals", minute, map(total_rows.tally_row, tallies))
+            queue_rows = (total_rows.queue_row(queue, mode) for queue in lines)
+            await self._replace("queue_totals", minute, queue_rows)
+            for tally, statements in tallies.items():
+                tally.stored = statements
+            for queue, statements in lines.items():
+                queue.stored = statements
+        totals.forget_stored()
 
     async def write_live(self) -> None:
         """Bring this proxy's waiting and running statements, policy and counters up to date."""
@@ -206,6 +235,35 @@ class Writer:
         return rows.Encoder(
             self._manager, self._proxy, user_ids, self._role_sets.number, self._codec
         )
+
+    def _cause_rows(self, queries: list[Query]) -> Iterator[bytes]:
+        epoch, mode = time.time() - time.monotonic(), self._manager.settings.history_text
+        for query in queries:
+            if query.causes is not None and (causes := total_rows.cause_rows(query.causes, mode)):
+                ended_at = total_rows.timestamp(epoch + query.since)
+                yield self._item({"query": query.id, "ended_at": ended_at, "causes": causes})
+
+    async def _replace(self, table: str, minute: Minute, totals: Iterator[total_rows.Row]) -> None:
+        first = next(totals, None)
+        if first is None:
+            return
+        shared = {"minute": total_rows.timestamp(minute.start), "proxy": self._proxy}
+        items = (self._item(row | shared) for row in itertools.chain([first], totals))
+        keys = _TOTALS_KEYS[table]
+        changes = ", ".join(f"{name} = excluded.{name}" for name in first if name not in keys)
+        conflict = f"ON CONFLICT (minute, proxy, {', '.join(keys)}) DO UPDATE SET {changes}"
+        await self._insert(table, await self._in_slices(items), conflict)
+
+    async def _insert(self, table: str, slices: list[bytes], conflict: str = "") -> None:
+        for items in slices:
+            await self._connection.execute(
+                f"INSERT INTO wlm.{table}"
+                f" SELECT * FROM json_populate_recordset(NULL::wlm.{table}, $1) {conflict}",
+                f"[{items[:-1].decode()}]",
+            )
+
+    def _item(self, row: total_rows.Row) -> bytes:
+        return self._json(row).encode() + b","
 
     async def _copy(self, table: str, columns: tuple[str, ...], slices: list[bytes]) -> None:
         """The server stores a COPY's rows by the thousand, which holds a core for milliseconds."""

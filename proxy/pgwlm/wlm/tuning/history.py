@@ -60,6 +60,7 @@ class Record:
         self.ran = ran
         self.outcome = outcome
         self.text = b""  # only if a policy selects by it
+        self.queue_name = ""  # its last
         self.rows = 0
         self.bytes = 0
         self.peaks: dict[str, float] | None = None

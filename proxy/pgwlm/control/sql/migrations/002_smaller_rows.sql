@@ -20,3 +20,57 @@ CREATE UNLOGGED TABLE wlm.live_progress (
 );
 
 ALTER TABLE wlm.hop_log ADD priority_name text;  -- NULL in rows from the first release
+
+-- Totals count every statement, also those that query_log skips, in the minute in which it ended.
+CREATE TABLE wlm.fingerprint_totals (
+    minute timestamp NOT NULL,
+    proxy bigint NOT NULL,
+    fingerprint bigint NOT NULL,  -- 0 for those past a proxy's first thousand in the minute
+    statements bigint NOT NULL,
+    failed bigint NOT NULL,  -- with any outcome but 'completed'
+    queue_time bigint NOT NULL,
+    exec_time bigint NOT NULL,
+    blocked_time bigint NOT NULL,  -- the part of exec_time that was seen to be spent on locks
+    cpu_time bigint NOT NULL,  -- of those that ran long enough to be sampled
+    example bigint NOT NULL,  -- the slowest of those in query_log
+    example_time bigint NOT NULL,
+    user_name text NOT NULL,
+    queue_name text NOT NULL,
+    PRIMARY KEY (minute, proxy, fingerprint, user_name, queue_name)
+);
+
+CREATE TABLE wlm.queue_totals (
+    minute timestamp NOT NULL,
+    proxy bigint NOT NULL,
+    statements bigint NOT NULL,
+    failed bigint NOT NULL,
+    wait_p95 bigint NOT NULL,
+    run_p95 bigint NOT NULL,
+    held_up bigint NOT NULL,  -- statements that waited or were blocked for half a second or more
+    held_up_time bigint NOT NULL,
+    held_since timestamp,
+    held_until timestamp,
+    queue_name text NOT NULL,
+    -- Two histograms: the buckets that have values, with the count and the sum of each.
+    wait_buckets smallint[] NOT NULL,
+    wait_counts int[] NOT NULL,
+    wait_sums bigint[] NOT NULL,
+    run_buckets smallint[] NOT NULL,
+    run_counts int[] NOT NULL,
+    run_sums bigint[] NOT NULL,
+    causes jsonb,  -- of those that were held up, as in cause_log
+    PRIMARY KEY (minute, proxy, queue_name)
+);
+
+-- Who was in a statement's way. It quotes other users' SQL, so it is no part of query_log.
+CREATE TABLE wlm.cause_log (
+    query bigint NOT NULL,
+    ended_at timestamp NOT NULL,
+    causes jsonb NOT NULL
+);
+CREATE INDEX ON wlm.cause_log (query);
+CREATE INDEX ON wlm.cause_log (ended_at);
+ALTER TABLE wlm.cause_log ALTER causes SET STATISTICS 0;
+ALTER TABLE wlm.queue_totals ALTER causes SET STATISTICS 0;
+CREATE INDEX ON wlm.rule_log (query);
+CREATE INDEX ON wlm.hop_log (query);

@@ -1,0 +1,1 @@
+"""Looking back: what `pgwlm report`, `pgwlm why` and the console's history view show."""
