@@ -10,6 +10,7 @@ DEMO_ENV := .tools/demo
 TEST_ENV := .tools/test
 CLIENTS_ENV := .tools/clients
 WHEEL_DIR := .tools/dist
+MEASURED := proxy/pgwlm/session proxy/pgwlm/wlm
 PINNED := pyproject.toml constraints.txt
 # The list of sources is kept in a file, so that deleting one also makes the wheel stale.
 SOURCES := $(shell find proxy/pgwlm -name __pycache__ -prune -o -type f -print | sort)
@@ -18,7 +19,7 @@ in_env = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 # More workers than a small machine has cores, since most tests spend their time waiting.
 PYTEST = WHEEL_UNDER_TEST="$$(echo "$(CURDIR)"/$(WHEEL_DIR)/*.whl)" pytest --numprocesses 4 -ra
 
-.PHONY: help demo test test-clients lint bench bench-protection wheel dev pins clean FORCE
+.PHONY: help demo test test-clients lint coverage bench bench-protection wheel dev pins clean FORCE
 
 help:
 	@sed -n 's/^\([a-z%-]*\):.*## /\1:/p' Makefile | sed 's/%/NAME/' | \
@@ -27,7 +28,7 @@ help:
 demo: $(DEMO_ENV)/installed ## a flooded server, without and with pgwlm (ARGS=--keep leaves it up)
 	@$(call in_env,$(DEMO_ENV)) scripts/with-tools postgres -- pgwlm demo $(ARGS)
 
-test: lint wheel ## lint, then the tests against the compiled wheel (PG=18 picks a version)
+test: lint coverage wheel ## lint and coverage, then the tests against the compiled wheel (PG=18 picks a version)
 	$(call in_env,$(TEST_ENV)) scripts/with-tools postgres pgbouncer prometheus compose -- \
 		env $(PYTEST) $(ARGS)
 
@@ -40,6 +41,13 @@ lint: $(TEST_ENV)/installed ## ruff, mypy and import-linter
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/mypy
 	PYTHONPATH=proxy $(TEST_ENV)/bin/lint-imports
+
+# On the source, since compiled code can't be traced.
+coverage: $(TEST_ENV)/installed ## the unit tests alone must cover 90% of the branches of session/ and of wlm/
+	PYTHONPATH=proxy COVERAGE_FILE=.tools/coverage $(TEST_ENV)/bin/pytest tests/unit --quiet \
+		--numprocesses auto $(MEASURED:%=--cov=%) --cov-branch \
+		--cov-report=term-missing:skip-covered --cov-report=json:.tools/coverage.json
+	$(TEST_ENV)/bin/python scripts/check-branches .tools/coverage.json 90 $(MEASURED)
 
 bench: wheel ## direct, PgBouncer and pgwlm side by side (ARGS=--help)
 	@$(call in_env,$(TEST_ENV)) scripts/with-tools postgres pgbouncer -- \
