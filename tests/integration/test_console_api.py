@@ -126,7 +126,7 @@ def test_cancel_reprioritise_and_move(proxy, gate):
         (f"queries/{first}/hop", {}, 400, '"queue"'),
         (f"queries/{first}/priority", {"priority": "nan"}, 400, "lowest"),
         (f"queries/{second}/cancel", {}, 404, "not running or waiting"),
-        ("queues/adhoc/resize", {"slots": 0}, 400, "at least 1"),
+        ("queues/adhoc/resize", {"slots": 0}, 400, "from 1 to"),
         ("queues/adhoc/resize", {"slots": 1.5}, 400, "whole number"),
         ("queues/nowhere/pause", {}, 404, "adhoc"),
     ]
@@ -142,7 +142,7 @@ def test_cancel_reprioritise_and_move(proxy, gate):
     assert p.log().count("operator at 127.0.0.1") == 4
 
 
-def test_pause_and_resize_last_until_a_reload(proxy, gate):
+def test_pause_and_resize_last_until_they_are_cleared(proxy, gate):
     p = proxy(POLICY)
     assert act(p, "queues/adhoc/pause")[0] == 200
     held = wait_in_line(p, "SELECT pg_sleep(0)")
@@ -158,6 +158,9 @@ def test_pause_and_resize_last_until_a_reload(proxy, gate):
     spare, adhoc, *_ = state(p)["queues"]
     assert (spare["paused"], adhoc["resized"]) == (True, True)
     assert p.reload()
+    spare, adhoc, *_ = state(p)["queues"]
+    assert (spare["paused"], adhoc["resized"]) == (True, True)
+    act(p, "queues/spare%20%7Ba%2Fb%7D/resume"), act(p, "queues/adhoc/restore")
     spare, adhoc, *_ = state(p)["queues"]
     assert (spare["paused"], adhoc["resized"], adhoc["slots"]) == (False, False, 1)
 

@@ -81,6 +81,7 @@ def log_rule(event: RuleEvent, sources: Mapping[str, str], history_text: str) ->
         "query": query.id,
         "user": query.user,
         "pid": query.client.pid,
+        "fingerprint": str(query.statement.fingerprint),
         "measured": event.measurements(),
         "source": "; ".join(used),
         "priority": event.action_value,

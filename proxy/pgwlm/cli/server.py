@@ -21,6 +21,7 @@ from pgwlm.control.fleet.membership import Membership
 from pgwlm.control.monitor import Monitor
 from pgwlm.control.replica_monitor import watch_replicas
 from pgwlm.control.store.store import Store
+from pgwlm.control.webhook import Webhook
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.model import Policy
 from pgwlm.policy.settings import Address, Settings
@@ -39,6 +40,7 @@ IDLE_TICK_SECONDS = 0.025
 FIRST_CONTACT_SECONDS = 3.0
 LOOK_AROUND_SECONDS = 0.2  # for a failover, and for the other processes of a restart
 OBSERVED_LOG_SECONDS = 10.0  # at least, between two counts of what observed queues let through
+MAX_ANNOUNCED = 20  # of the changes that operators have made
 
 _STOP = (signal.SIGTERM, signal.SIGINT)
 
@@ -52,7 +54,7 @@ class Server:
         settings, policy = self._in_force.settings, self._in_force.policy
         logs.configure(settings)
         self._sources = sources
-        self._manager = manager = WorkloadManager(policy, settings, time.monotonic())
+        self._manager = manager = WorkloadManager(policy, settings, time.monotonic(), _epoch())
         self._failover = Failover(settings.upstream)
         settings = self._failover.narrow(settings)
         self._monitor = monitor = Monitor(settings, manager)
@@ -63,6 +65,12 @@ class Server:
         self._web = WebServer(settings, manager, self._listener, monitor, self._store)
         manager.journal.listeners.append(
             lambda event: logs.log_rule(event, monitor.sources, manager.settings.history_text)
+        )
+        self._webhook = Webhook(manager)
+        self._web.metrics.counter(
+            "pgwlm_webhook_failures_total",
+            "Posts to the webhook that failed. What they held goes with the next.",
+            lambda: self._webhook.failures,
         )
         add_detour_metrics(self._web.metrics, manager.scaling, shared.cache)
         self._fleet = Membership(shared, self._listener)
@@ -110,7 +118,9 @@ class Server:
         client_sockets = await self._sockets("listen", settings.listen)
         parts.push_async_callback(_stop, asyncio.create_task(self._store.run()))
         parts.push_async_callback(self._store.close)
-        await self._store.first_contact()
+        await self._store.flush()
+        parts.push_async_callback(self._webhook.close)
+        parts.push_async_callback(_stop, asyncio.create_task(self._webhook.run()))
         parts.push_async_callback(_stop, asyncio.create_task(watch_replicas(self._manager)))
         parts.push_async_callback(self._web.close)
         parts.push_async_callback(self._fleet.leave)
@@ -162,6 +172,7 @@ class Server:
         delay = TICK_SECONDS if self._manager.live else IDLE_TICK_SECONDS
         asyncio.get_running_loop().call_later(delay, self._tick)
         now = time.monotonic()
+        self._manager.epoch = _epoch()  # the wall clock may be set
         self._manager.tick(now)
         if self._manager.journal.let_through and now >= self._next_observed_log:
             self._next_observed_log = now + OBSERVED_LOG_SECONDS
@@ -178,6 +189,8 @@ class Server:
         if self._manager.settings.observe:
             log.info("observing only: nothing is held, cancelled or set")
         log.info("queues: %s", ", ".join(queue.name for queue in policy.queues))
+        for change in list(self._manager.changes.current.values())[:MAX_ANNOUNCED]:
+            log.info("%s", change.in_words())
         log.info("listening on %s", self._listener.address.netloc())
 
     async def _reload(self) -> None:
@@ -319,6 +332,10 @@ async def _finishes(work: Awaitable[object], unless: Awaitable[object]) -> bool:
     await _stop(watching)
     await _stop(working)
     return not working.cancelled()
+
+
+def _epoch() -> float:
+    return time.time() - time.monotonic()
 
 
 def _tune_memory() -> None:

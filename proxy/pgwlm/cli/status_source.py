@@ -1,4 +1,4 @@
-"""Where `pgwlm status` gets its picture: a running proxy's JSON API."""
+"""A running proxy's JSON API, for `pgwlm status`, `block` and `unblock`."""
 
 import json
 from collections.abc import Mapping
@@ -35,15 +35,28 @@ class StatusSource:
         self._path = f"/api/state?{urlencode(wanted)}"
 
     def read(self) -> dict[str, Any]:
+        state = self._ask("GET", self._path, None, "queues")
+        names = [queue["name"] for queue in state["queues"]]
+        if self._queue not in (None, *names):
+            raise NoAnswer(f'--queue: there is no "{self._queue}"; there are: {", ".join(names)}')
+        return state
+
+    def post(self, path: str, body: Mapping[str, object]) -> dict[str, Any]:
+        return self._ask("POST", path, json.dumps(body, ensure_ascii=False).encode(), "done")
+
+    def _ask(self, method: str, path: str, body: bytes | None, expected: str) -> dict[str, Any]:
         host, port = self._address
         connection = HTTPConnection(host, port, timeout=TIMEOUT_SECONDS)
         try:
-            connection.request("GET", self._path, headers=self._headers)
+            connection.request(method, path, body, self._headers)
             response = connection.getresponse()
-            state: dict[str, Any] = json.load(response)
+            answer: dict[str, Any] = json.load(response)
             if response.status != 200:
-                raise NoAnswer(f"{state['error']} Give it in PGWLM_HTTP_TOKEN.")
-            names = [queue["name"] for queue in state["queues"]]
+                advice = " Give it in PGWLM_HTTP_TOKEN." if response.status == 401 else ""
+                raise NoAnswer(f"{answer['error']}{advice}")
+            if expected not in answer:
+                raise LookupError(expected)
+            return answer
         except (HTTPException, ValueError, LookupError, TypeError):
             raise NoAnswer(
                 f"port {port} of {host} is not pgwlm's HTTP port. Give that with --http."
@@ -55,6 +68,3 @@ class StatusSource:
             ) from None
         finally:
             connection.close()
-        if self._queue not in (None, *names):
-            raise NoAnswer(f'--queue: there is no "{self._queue}"; there are: {", ".join(names)}')
-        return state

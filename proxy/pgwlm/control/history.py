@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Final
 
 import asyncpg
@@ -129,7 +129,8 @@ async def _read(
         records += map(decoder.record, rows)
         progress(len(records), total)
     records = in_order(records, [record.arrived_at for record in records])
-    return Recording(History(records, skipped, lost), elsewhere, parallel_workers)
+    epoch = wanted.since.replace(tzinfo=UTC).timestamp()
+    return Recording(History(records, skipped, lost, epoch), elsewhere, parallel_workers)
 
 
 async def _why_empty(connection: asyncpg.Connection, wanted: Wanted) -> str:

@@ -203,6 +203,8 @@ class Monitor:
         self._manager.reads_are_measured = access.reads
         self._host, self._host_read_at = Host(), -math.inf
         self.sources = metric_sources(access)
+        guessed = [name for name, source in self.sources.items() if "estimate" in source]
+        self._manager.enforcer.guessed = frozenset(guessed)
 
     async def _refresh(self, channel: Channel, roles: RoleWatcher) -> None:
         """Follow whatever a DBA may have changed. This also finds out a dead connection."""
@@ -284,7 +286,8 @@ def _complaint(cause: str) -> str:
 
 def _lacks_a_metric(query: Query, now: float, fresh_since: float) -> bool:
     return any(
-        math.isnan(metric_value(name, query, now, fresh_since))
-        for name in query.rules.metrics
-        if METRICS[name] != "relay" and name != "idle_in_transaction_time"
+        math.isnan(metric_value(name, watch, query, now, fresh_since))
+        for watch in query.rules.watches + query.rules.refusals
+        for name in watch.metrics
+        if METRICS[name] not in ("relay", "budget") and name != "idle_in_transaction_time"
     )

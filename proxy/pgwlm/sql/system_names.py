@@ -37,6 +37,7 @@ SYSTEM_TABLES: Final = frozenset(
         "svl_query_summary",
         "svl_statementtext",
         "svv_wlm_fingerprint_totals",
+        "svv_wlm_budgets",
         "svv_wlm_history_gaps",
         "svv_wlm_query_causes",
         "svv_wlm_query_history",

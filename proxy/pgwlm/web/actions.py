@@ -1,9 +1,8 @@
-"""What an operator may do over HTTP. Every action needs the token, and is logged."""
+"""What an operator may do to a query over HTTP. Every action needs the token, and is logged."""
 
 import json
 import logging
 import time
-from typing import Final
 
 from aiohttp import web
 
@@ -14,8 +13,6 @@ from pgwlm.wlm.queues.priority import parse_priority
 
 log = logging.getLogger(__name__)
 
-MAX_SLOTS: Final = 100_000
-
 
 class Actions:
     def __init__(self, manager: WorkloadManager, access: Access) -> None:
@@ -25,7 +22,6 @@ class Actions:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/api/queries/{id:[0-9]{1,19}}/{verb:cancel|hop|priority}", self._act),
-            web.post("/api/queues/{name:[^/]+}/{verb:pause|resume|resize}", self._act),
         ]
 
     async def _act(self, request: web.Request) -> web.Response:
@@ -33,10 +29,7 @@ class Actions:
         path = request.match_info
         argument = await _argument(request, path["verb"])
         try:
-            if "id" in path:
-                done = self._on_query(int(path["id"]), path["verb"], argument)
-            else:
-                done = self._on_queue(path["name"], path["verb"], argument)
+            done = self._on_query(int(path["id"]), path["verb"], argument)
         except ValueError as error:
             raise Refused(400, str(error)) from None
         log.warning("operator at %s %s", request.remote, done)
@@ -60,28 +53,9 @@ class Actions:
         interventions.set_query_priority(manager, query, priority, now)
         return f"gave priority {priority:g} to {what}"
 
-    def _on_queue(self, name: str, verb: str, argument: str) -> str:
-        manager, now = self._manager, time.monotonic()
-        what = f"queue {_quoted(name)}"
-        queue = manager.queues.get(name)
-        if queue is None:
-            raise Refused(404, f"there is no {what}; there are: {', '.join(manager.queues)}")
-        if verb == "resume":
-            interventions.pause(manager, name, False, now)
-            return f"resumed {what}"
-        if verb == "pause":
-            if queue.observe:
-                raise ValueError(f"{what} is only observed, so nothing in it is ever held back")
-            interventions.pause(manager, name, True, now)
-            return f"paused {what} until the next reload"
-        if not argument.isdecimal() or int(argument) > MAX_SLOTS:
-            raise ValueError(f"slots must be a whole number from 1 to {MAX_SLOTS}")
-        interventions.resize(manager, name, int(argument), now)
-        return f"set the slots of {what} to {int(argument)} until the next reload"
-
 
 async def _argument(request: web.Request, verb: str) -> str:
-    key = {"hop": "queue", "priority": "priority", "resize": "slots"}.get(verb)
+    key = {"hop": "queue", "priority": "priority"}.get(verb)
     if key is None:
         return ""
     try:

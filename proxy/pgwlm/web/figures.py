@@ -118,7 +118,7 @@ def _rule_actions(manager: WorkloadManager) -> dict[tuple[str, ...], float]:
     zeros: dict[tuple[str, ...], float] = {
         (queue.name, watch.name, action): 0
         for queue in manager.queues.values()
-        for watch in queue.rules.watches
+        for watch in queue.rules.watches + queue.rules.refusals
         for action in _ENDINGS.get(watch.rule.action, (watch.rule.action,))
     }
     return zeros | manager.journal.action_counts

@@ -11,6 +11,7 @@ from pgwlm.policy.settings import Address, Settings
 from pgwlm.relay.acceptor import bind
 from pgwlm.web.access import RESPONSE_HEADERS, Access, Refused
 from pgwlm.web.actions import Actions
+from pgwlm.web.changes import ChangeApi
 from pgwlm.web.console import Console
 from pgwlm.web.figures import standard_metrics
 from pgwlm.web.metrics import CONTENT_TYPE
@@ -54,6 +55,7 @@ class WebServer:
         app.router.add_routes(self._console.routes())
         app.router.add_routes(Actions(manager, self._access).routes())
         app.router.add_routes(Past(self._parts, self._access).routes())
+        app.router.add_routes(ChangeApi(manager, store, self._access).routes())
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
 
     @property

@@ -4,6 +4,7 @@ from pgwlm.wire.messages import QUERY_CANCELED
 from pgwlm.wlm import lifecycle
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import CANCELLED, Client, Query, Verdict
+from pgwlm.wlm.queues.changes import BLOCK, PAUSE, SLOTS, Change
 from pgwlm.wlm.queues.queue import QueueState
 
 
@@ -58,17 +59,44 @@ def set_user_priority(manager: WorkloadManager, user: str, priority: float, now:
         set_query_priority(manager, query, manager.routing.granted_priority(query.client), now)
 
 
-def pause(manager: WorkloadManager, queue_name: str, paused: bool, now: float) -> None:
-    _queue(manager, queue_name).set_paused(paused)
-    manager.follow_limits(now)
+def pause(manager: WorkloadManager, name: str, paused: bool, now: float, by: str = "") -> None:
+    if paused:
+        _queue(manager, name)
+        _change(manager, Change(PAUSE, name, {}, by, manager.epoch + now), now)
+    else:
+        clear(manager, PAUSE, name, now)
 
 
-def resize(manager: WorkloadManager, queue_name: str, slots: int, now: float) -> None:
-    queue = _queue(manager, queue_name)
+def resize(manager: WorkloadManager, queue_name: str, slots: int, now: float, by: str = "") -> None:
+    _queue(manager, queue_name)
     if slots < 1:
         raise ValueError("a queue needs at least 1 slot; pause it to hold everything back")
-    queue.set_limit(slots)
-    manager.follow_limits(now)
+    _change(manager, Change(SLOTS, queue_name, {"slots": slots}, by, manager.epoch + now), now)
+
+
+def block(
+    manager: WorkloadManager,
+    fingerprint: str,
+    message: str,
+    seconds: float | None,
+    now: float,
+    by: str = "",
+) -> None:
+    made_at = manager.epoch + now
+    expires_at = None if seconds is None else made_at + seconds
+    _change(manager, Change(BLOCK, fingerprint, {"message": message}, by, made_at, expires_at), now)
+
+
+def clear(manager: WorkloadManager, kind: str, target: str, now: float) -> bool:
+    """Whether there was such a change."""
+    found = manager.changes.clear(kind, target)
+    manager.follow_changes(now)
+    return found
+
+
+def _change(manager: WorkloadManager, change: Change, now: float) -> None:
+    manager.changes.put(change)
+    manager.follow_changes(now)
 
 
 def _queue(manager: WorkloadManager, name: str) -> QueueState:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Final
 
 from pgwlm.sql.masking import mask_passwords
-from pgwlm.wlm.query import COMPLETED, Query
+from pgwlm.wlm.query import COMPLETED, REFUSED, Query
 from pgwlm.wlm.totals import Totals
 
 KEPT_PER_SECOND: Final = 1000  # past this, ordinary statements are counted and not kept
@@ -20,7 +20,13 @@ class RuleEvent:
     """One rule firing. `action` is what was done, in the words of STL_WLM_RULE_ACTION."""
 
     def __init__(
-        self, query: Query, rule: str, values: dict[str, float], observed: bool, now: float
+        self,
+        query: Query,
+        rule: str,
+        values: dict[str, float],
+        observed: bool,
+        now: float,
+        notify: bool | None = None,
     ) -> None:
         self.query = query
         self.queue_name = query.queue_name
@@ -32,6 +38,7 @@ class RuleEvent:
         self.action_value = ""  # the new priority, if one was set
         self.observed = observed  # nothing was done; `action` is what would have been
         self.note = ""
+        self.notify = notify  # as in its rule
 
     def measurements(self) -> str:
         return ", ".join(
@@ -42,6 +49,7 @@ class RuleEvent:
 class Journal:
     def __init__(self) -> None:
         self.recording = False  # set by whoever takes the backlog
+        self.on_refusal: Callable[[Query], None] | None = None  # by a queue's limit, not a rule
         self.listeners: list[Callable[[RuleEvent], None]] = []
         self.totals = Totals()
         self.recent_actions: dict[RuleEvent, None] = {}  # oldest first
@@ -64,6 +72,13 @@ class Journal:
         return query.id
 
     def finished(self, query: Query, now: float) -> None:
+        if (
+            query.outcome == REFUSED
+            and self.on_refusal
+            and query.verdict
+            and not query.verdict.rule
+        ):
+            self.on_refusal(query)
         if not self.recording:
             return
         if now >= self._second_ends:

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 from typing import Final
 
+from pgwlm.policy import schedule
 from pgwlm.policy.model import Policy
 from pgwlm.policy.settings import Settings
 from pgwlm.wire.messages import TOO_MANY_CONNECTIONS
@@ -20,9 +21,11 @@ from pgwlm.wlm.admission.scheduler import Scheduler
 from pgwlm.wlm.delays import Delays
 from pgwlm.wlm.journal import Journal
 from pgwlm.wlm.query import ABORTED, COMPLETED, DISCONNECTED, REFUSED, Client, Query, Verdict
+from pgwlm.wlm.queues.changes import BLOCK, PAUSE, SLOTS, Changes
 from pgwlm.wlm.queues.queue import NO_LIMIT, QueueState, queues_of
 from pgwlm.wlm.queues.router import UNROUTED, Router
 from pgwlm.wlm.routing import Routing
+from pgwlm.wlm.rules import budgets
 from pgwlm.wlm.rules.enforcer import Enforcer
 from pgwlm.wlm.rules.metrics import set_marks
 from pgwlm.wlm.ticket import BETWEEN_FETCHES, DONE, ENDED, PARKED, UNPLACED, WAITING, Running
@@ -35,7 +38,10 @@ _LIMIT_EXCEEDED: Final = "53400"
 
 
 class WorkloadManager:
-    def __init__(self, policy: Policy, settings: Settings, now: float) -> None:
+    def __init__(self, policy: Policy, settings: Settings, now: float, epoch: float = 0.0) -> None:
+        self.epoch = epoch  # the Unix time at which `now` was 0
+        self.file_policy = policy  # `policy` is the one in force
+        self.changes = Changes()
         self.queues: dict[str, QueueState] = {}
         self.clients: dict[int, Client] = {}
         self.live: dict[Query, None] = {}  # those that wait or run
@@ -51,8 +57,9 @@ class WorkloadManager:
         self.reads_are_measured = True  # else the plan stands in for query_blocks_read
         self.limits_changed: Callable[[], None] | None = None
         self._delivering = False
-        self._housekeeping_due = now
-        self._configure(policy, settings)
+        self._housekeeping_due = self._clock_due = now
+        self._minute = int((epoch + now) // 60)
+        self._configure(self._in_force(settings, now), settings, now)
 
     # A client's side.
 
@@ -85,6 +92,8 @@ class WorkloadManager:
             self.routing.route(query, now)
         else:
             self.routing.follow_reload(query)
+        if self.enforcer.blocks:
+            self.enforcer.apply_block(query, now)
         return query.verdict
 
     def submit(self, query: Query, now: float) -> Verdict | None:
@@ -93,7 +102,9 @@ class WorkloadManager:
         if query.state == PARKED:
             del self.parked[query]
             lifecycle.resume(query, now)
-        if self.route(query, now) is not None:
+        if self.route(query, now) is None and query.rules.refusals and query.attempt == 0:
+            self.enforcer.refuse_if_due(query, now)
+        if query.verdict is not None:
             return query.verdict
         self.live[query] = None
         self.scheduler.arrive(query, now)
@@ -141,6 +152,12 @@ class WorkloadManager:
         self.scheduler.costed(query, cost, now)
         self.deliver()
 
+    def estimated(self, query: Query, now: float) -> None:
+        """The query has its plan's estimates, and has yet to be sent."""
+        if query in self.live and not query.stopping:
+            self.enforcer.refuse_if_due(query, now)
+            self._carry_out_verdict(query, now)
+
     def review(self, query: Query, now: float) -> None:
         self.enforcer.review(query, now)
         self.deliver()
@@ -162,6 +179,8 @@ class WorkloadManager:
         self.live.pop(query, None)
         self.scheduler.leave(query, ENDED, now)
         query.outcome = outcome
+        if query.home.ledgers and outcome != REFUSED:
+            self._charge(query, now)
         self.enforcer.settle(query, outcome == ABORTED)
         if not query.run.supervised or query.fired or query.stays:
             self._count(query, now)
@@ -173,6 +192,8 @@ class WorkloadManager:
         self.parked[query] = None
         self.scheduler.leave(query, BETWEEN_FETCHES, now)
         self.enforcer.postpone(query)
+        if query.home.ledgers:
+            self._charge(query, now)
         self.deliver()
 
     def requeue(self, query: Query, now: float) -> None:
@@ -208,8 +229,19 @@ class WorkloadManager:
 
     # Time and samples.
 
+    def keep_time(self, now: float) -> None:
+        """Follow the calendar: schedules, the windows of budgets, and changes that expire."""
+        if now >= self._clock_due:
+            self._clock_due = now + HOUSEKEEPING_SECONDS
+            before, self._minute = self._minute, int((self.epoch + now) // 60)
+            self._advance_ledgers(now)
+            scheduled = before != self._minute and self._in_force(self.settings, now) != self.policy
+            if self.changes.expire(self.epoch + now) or scheduled:
+                self.follow_changes(now)
+
     def tick(self, now: float) -> None:
         scheduler = self.scheduler
+        self.keep_time(now)
         for query in [query for query in self.live if query.due <= now]:
             self._review_for_owner(query, now)
         for client in [client for client, until in scheduler.keeping.items() if until <= now]:
@@ -222,6 +254,10 @@ class WorkloadManager:
                 stalled = now - query.client.owner.stalled_since() >= STALL_SECONDS
                 scheduler.set_stalled(query, running, stalled, now)
                 self.enforcer.adjust_priority(query, now)
+                if query.home.ledgers and not running.preparing:
+                    self._charge(query, now)
+                    if query.rules.watches_budgets:
+                        query.review_by(now)
             eviction.end_overruns(scheduler, now)
             eviction.make_room(scheduler, now)
             scheduler.dispatch(self.lane, now)
@@ -282,12 +318,44 @@ class WorkloadManager:
     # Configuration.
 
     def reload(self, policy: Policy, settings: Settings, now: float) -> None:
-        """A pause or a resize ends here. Nothing else changes unless the configuration has."""
+        self.file_policy = policy
+        self._put_in_force(settings, now)
+
+    def follow_changes(self, now: float) -> None:
+        self._put_in_force(self.settings, now)
+
+    def minute_of_week(self, now: float) -> int:
+        return schedule.minute_of_week(self.epoch + now, self.settings.timezone)
+
+    def _in_force(self, settings: Settings, now: float) -> Policy:
+        minute = schedule.minute_of_week(self.epoch + now, settings.timezone)
+        return schedule.policy_at(self.file_policy, minute)
+
+    def _put_in_force(self, settings: Settings, now: float) -> None:
+        """The file, then its schedules, then what operators have changed."""
+        policy, enforcer = self._in_force(settings, now), self.enforcer
+        blocks = self.changes.of_kind(BLOCK)
+        enforcer.blocks = {int(key): each.value["message"] for key, each in blocks.items()}
+        # Waiters first, or the end of a running statement would start one.
+        for query in sorted(self.live, key=lambda each: each.state) if blocks else []:
+            if query in self.live and not query.stopping:
+                enforcer.apply_block(query, now)
+                self._carry_out_verdict(query, now)
         if policy != self.policy or settings != self.settings:
             self._change_policy(policy, settings, now)
-        for queue in self.queues.values():
-            queue.end_interventions()
+        self._override_queues()
         self.follow_limits(now)
+
+    def _override_queues(self) -> None:
+        paused, resized = self.changes.of_kind(PAUSE), self.changes.of_kind(SLOTS)
+        for name, queue in self.queues.items():
+            slots = resized[name].value["slots"] if name in resized else 0
+            queue.override(name in paused and not queue.observe, slots)
+
+    def _advance_ledgers(self, now: float) -> None:
+        for queue in self.queues.values():
+            for ledger in queue.ledgers:
+                ledger.advance(self.epoch + now)
 
     def follow_limits(self, now: float) -> None:
         """After a queue's limit has changed, or its pause."""
@@ -301,7 +369,7 @@ class WorkloadManager:
         waiters = [query for query in self.live if query.state == WAITING]
         for query in waiters:
             self.scheduler.withdraw(query, now)
-        self._configure(policy, settings)
+        self._configure(policy, settings, now)
         for client in self.clients.values():
             client.set_routes(None)
             if client.query is not None:  # its rules watch the rest of the transaction
@@ -317,9 +385,11 @@ class WorkloadManager:
                 self.routing.route(query, now)
             self.arrive_again(query, now)
 
-    def _configure(self, policy: Policy, settings: Settings) -> None:
+    def _configure(self, policy: Policy, settings: Settings, now: float) -> None:
         self.policy, self.settings = policy, settings
         self.queues = queues_of(policy, settings.observe, self.queues)
+        self._override_queues()
+        self._advance_ledgers(now)
         self.routing.set_router(Router(policy, self.queues))
         self.enforcer.configure(self.queues, settings)
         self.scheduler.configure(policy, list(self.queues.values()), settings.memory or 0)
@@ -376,6 +446,15 @@ class WorkloadManager:
         running.announced = True
         return True
 
+    def _carry_out_verdict(self, query: Query, now: float) -> None:
+        if query.verdict is not None:
+            self.stop(query, query.verdict, now)
+
+    def _charge(self, query: Query, now: float) -> None:
+        """A statement that never ran, or that the cache answered, costs its user nothing."""
+        if query.execution_time(now) > 0.0 and not query.run.supervised:
+            budgets.charge(query, now)
+
     def _review_for_owner(self, query: Query, now: float) -> None:
         try:
             if query in self.live:
@@ -414,7 +493,7 @@ class WorkloadManager:
             quota = self.scheduler.grants.quotas.get(queue)
             spared = query.statement.light and self.scheduler.room.waits_for_lane(query)
             waiting = queue.waiting + queue.waiting_elsewhere
-            if quota is not None and not (queue.paused or queue.user_is_at_limit(query.user)):
+            if quota is not None and not (queue.paused or queue.user_is_at_limit(query.account)):
                 waiting -= quota.obtainable()  # these wait only for a slot to be handed over
             if waiting > most and not spared:
                 message, detail = f'queue "{queue.name}" is full', f"Its max_waiting is {most}."

@@ -152,6 +152,8 @@ class Run:
         self.measured: dict[str, float] | None = None  # the latest sample, by metric name
         self.peaks: dict[str, float] | None = None  # the highest value of each
         self.measured_at = 0.0
+        self.charged = self.charged_cpu = 0.0  # seconds that its user's budgets have had so far
+        self.counted = False
 
     def count(self, rows: int, size: int) -> None:
         """The totals so far. Follow with `WorkloadManager.review` if one has passed its mark."""

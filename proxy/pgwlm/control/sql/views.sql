@@ -328,6 +328,28 @@ FROM wlm.policy_queues, jsonb_to_recordset(rules) AS predicate (
     action_value text
 );
 
+CREATE OR REPLACE VIEW wlm.svv_wlm_budgets WITH (security_barrier) AS
+SELECT user_name, nullif(tenant, '') AS tenant, queue_name, rule_name, action, metric_name,
+       window_seconds, budget, used, greatest(budget - used, 0) AS remaining
+FROM (
+    SELECT user_name, tenant, queue_name, rule_name, action, metric_name, window_seconds,
+           metric_value AS budget,
+           sum(CASE metric_name WHEN 'user_execution_time' THEN seconds
+                                WHEN 'user_cpu_time' THEN cpu ELSE count END) AS used
+    FROM (
+        SELECT name AS queue_name, predicate.*
+        FROM wlm.policy_queues, jsonb_to_recordset(rules) AS predicate (
+            rule_name text, action text, metric_name text, metric_operator text,
+            metric_value float8, window_seconds float8, fleet text
+        )
+        WHERE starts_with(metric_name, 'user_') AND metric_operator = '>'
+    ) limits
+    JOIN wlm.budget_usage USING (fleet, queue_name, window_seconds)
+    WHERE slice >= floor(date_part('epoch', statement_timestamp()) * 20 / window_seconds) - 20
+      AND ((SELECT wlm.sees_all()) OR user_name = current_user::text)
+    GROUP BY 1, 2, 3, 4, 5, 6, 7, 8
+) totals;
+
 CREATE OR REPLACE VIEW wlm.service_classes AS
 SELECT service_class AS id, NULL::int AS database_id, name, settings.*
 FROM wlm.policy_queues, jsonb_to_record(service) AS settings (
@@ -365,7 +387,7 @@ GRANT SELECT ON
     wlm.fingerprint_totals, wlm.queue_totals, wlm.cause_log, wlm.hop_log, wlm.rule_log
 TO pg_monitor;
 
-GRANT SELECT ON wlm.query_log, wlm.visible_role_sets TO PUBLIC;
+GRANT SELECT ON wlm.svv_wlm_budgets, wlm.query_log, wlm.visible_role_sets TO PUBLIC;
 
 GRANT EXECUTE ON FUNCTION wlm.sees_all, wlm.viewer, wlm.microseconds, wlm.metric, wlm.class_name
 TO PUBLIC;

@@ -20,7 +20,7 @@ def policy_rows(manager: WorkloadManager) -> list[dict[str, object]]:
     policy = manager.policy
     rows = []
     for queue in _classes(manager):
-        row = _policy_row(queue, queue.name == policy.default_queue)
+        row = _policy_row(queue, queue.name == policy.default_queue, manager.settings.fleet or "")
         if queue is not manager.lane:
             rows.append(row)
         elif policy.short_query_queue:  # this row is how Redshift's users tell that it is on
@@ -52,7 +52,7 @@ def _classes(manager: WorkloadManager) -> list[QueueState]:
     return sorted([*manager.queues.values(), manager.lane], key=lambda queue: queue.service_class)
 
 
-def _policy_row(queue: QueueState, is_default: bool) -> dict[str, object]:
+def _policy_row(queue: QueueState, is_default: bool, fleet: str) -> dict[str, object]:
     config = queue.config
     conditions = [condition for each in config.selectors for condition in _conditions(each)]
     if queue.service_class == SUPERUSER_CLASS:
@@ -82,6 +82,8 @@ def _policy_row(queue: QueueState, is_default: bool) -> dict[str, object]:
                 "metric_operator": predicate.operator,
                 "metric_value": predicate.value,
                 "action_value": priority_name(rule.value) if rule.value else "",
+                "window_seconds": rule.window,
+                "fleet": fleet,  # whose totals count towards a budget
             }
             for rule in config.rules
             for predicate in rule.predicate
@@ -99,6 +101,7 @@ def _conditions(selector: Selector) -> list[str]:
         "database": selector.database,
         "application name": selector.application_name,
         "querytype": selector.statement_kind,
+        "fingerprint": selector.fingerprint,
         "statement text": (selector.statement_text,) if selector.statement_text else (),
         **{f"tag {name}": values for name, values in selector.tags.items()},
     }

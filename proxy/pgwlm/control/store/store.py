@@ -12,7 +12,7 @@ from typing import Final
 import asyncpg
 
 from pgwlm.control.connect import FAILURES, cause_of, connect
-from pgwlm.control.store import schema
+from pgwlm.control.store import budgets, changes, schema
 from pgwlm.control.store.backlog import Backlog
 from pgwlm.control.store.harm import neighbours
 from pgwlm.control.store.priorities import CHANNEL, Priorities
@@ -49,6 +49,7 @@ class Store:
         self._backlog = Backlog(manager.journal)
         self._ids = QueryIds(manager.journal)
         self._priorities = Priorities(manager)
+        self._budgets = budgets.Budgets(manager)
         self._connection: asyncpg.Connection | None = None
         self._connected_to = ("", "")
         self._writer: Writer | None = None
@@ -57,7 +58,7 @@ class Store:
         self._wake = asyncio.Event()
         self._round = asyncio.Lock()
         self._refreshes: list[asyncio.Future[None]] = []
-        self._priorities_changed = False
+        self._has_news = False
         self._live_written = self._expiry_due = 0.0
         self._unhurried_until = 0.0
         self._closing = self._closed = False
@@ -72,7 +73,7 @@ class Store:
     def reload(self, settings: Settings) -> None:
         self._settings = settings
         self._live_written = self._expiry_due = 0.0
-        self._wake.set()
+        self._notified()  # it may be in another fleet now
 
     def refresh(self, done: Callable[[], None]) -> None:
         """Call `done` once the tables show all that has happened so far, or after a short cap."""
@@ -84,8 +85,8 @@ class Store:
         self._refreshes.append(written)
         self._wake.set()
 
-    async def first_contact(self) -> None:
-        """Wait briefly for a first round, which reserves query ids."""
+    async def flush(self) -> None:
+        """Wait briefly for a round. The first reserves query ids, and reads operators' changes."""
         written = asyncio.Event()
         self.refresh(written.set)
         await written.wait()
@@ -148,9 +149,14 @@ class Store:
     async def _write(self, asked: bool) -> None:
         connection = await self._connect()
         writer = self._writer = self._writer or await self._open(connection)
-        if asked or self._priorities_changed:
-            self._priorities_changed = False
+        codec = python_codec(connection.get_settings().server_encoding)
+        if self._manager.changes.unsaved:
+            await changes.save(connection, self._manager, codec)
+        if asked or self._has_news:
+            self._has_news = False
+            await changes.follow(connection, self._manager)
             await self._priorities.follow(connection)
+        await self._budgets.exchange(connection, codec, asked or self._closing)
         if asked:
             self.taken_names = await schema.taken_names(connection)
         backlog = self._backlog
@@ -178,6 +184,7 @@ class Store:
     async def _expire(self) -> None:
         if self._writer is not None and time.monotonic() >= self._expiry_due:
             self._expiry_due = time.monotonic() + EXPIRY_INTERVAL
+            await self._budgets.expire(await self._connect())
             if await self._writer.expire(self._settings.history_days):
                 self._expiry_due = 0.0
 
@@ -220,12 +227,12 @@ class Store:
         writer = Writer(connection, self._manager, self._proxy, self._ids, codec, self._has_time)
         await writer.register()
         await connection.add_listener(CHANNEL, self._notified)
-        self._priorities_changed = True
+        self._has_news = True
         self._live_written = 0.0
         return writer
 
     def _notified(self, *_: object) -> None:
-        self._priorities_changed = True
+        self._has_news = True
         self._wake.set()
 
     def _disconnect(self) -> None:

@@ -4,6 +4,7 @@ from typing import Final
 
 from pgwlm.policy.model import Policy, Queue
 from pgwlm.wlm.queues.histogram import Histogram
+from pgwlm.wlm.queues.ledger import Ledger
 from pgwlm.wlm.queues.rule_set import RuleSet
 
 NO_LIMIT: Final = -1
@@ -47,6 +48,7 @@ class QueueState:
         self.hopped = self.admitted_over_limit = self.lent = self.unmeasured = 0
         self.scaled = 0  # queries that ended on a replica
 
+        self.ledgers: list[Ledger] = []  # one for each window that its rules have
         self._settings: dict[str, str] = {}
         self._one_slot = Grant(self, 1, 0, "")  # shared, so that most queries allocate none
         self.configure(config, service_class, observe)
@@ -61,18 +63,19 @@ class QueueState:
         self.fair_by = config.fair_by
         self.user_limit = config.user_concurrency or NO_LIMIT
         self._settings_budget = -1
-        self.end_interventions()
+        kept = {ledger.window: ledger for ledger in self.ledgers}
+        windows = sorted({rule.window for rule in config.rules if rule.window})
+        self.ledgers = [kept.get(window) or Ledger(window) for window in windows]
+        self.override(False, 0)
 
-    def end_interventions(self) -> None:
-        self.set_paused(False)
-        self.set_limit(self.config.query_concurrency or NO_LIMIT)
+    def override(self, paused: bool, slots: int) -> None:
+        """As an operator has it. With 0 slots, the policy's count."""
+        self.set_paused(paused)
+        self.limit = slots or self.config.query_concurrency or NO_LIMIT
+        self.show_slots(self.limit)
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
-
-    def set_limit(self, limit: int) -> None:
-        self.limit = limit
-        self.show_slots(limit)
 
     def show_slots(self, slots: int) -> None:
         """An automatic queue has no limit, and shows what the server can take."""

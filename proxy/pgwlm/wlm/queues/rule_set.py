@@ -42,9 +42,10 @@ class Watch:
         self.bytes = _least(rule, ("return_mb",)) * MEGABYTE
         self.columns = _least(rule, ("return_column_count",))
         self.by_columns = "return_column_count" in self.metrics
+        self.by_budget = rule.window > 0
         self.may_stop_at_start = (
-            rule.action in ("abort", "hop")
-            and all(METRICS[name] == "relay" for name in self.metrics)
+            (rule.action in ("abort", "hop") or self.by_budget)
+            and all(METRICS[name] in ("relay", "budget") for name in self.metrics)
             and self.run_time <= 0
             and max(self.rows, self.bytes) < 0
             and not self.by_columns
@@ -79,9 +80,16 @@ class RuleSet:
         self.watches = [
             watch
             for watch in watches
-            if watch.rule.action != "hop" or "query_queue_time" not in watch.metrics
+            if watch.rule.action != "refuse"
+            and (watch.rule.action != "hop" or "query_queue_time" not in watch.metrics)
         ]
-        self.metrics = {name for watch in self.watches for name in watch.metrics}
+        self.refusals = [watch for watch in watches if watch.rule.action == "refuse"]
+        self.refuses_by_plan = any(
+            METRICS[name] == "plan" for watch in self.refusals for name in watch.metrics
+        )
+        self.metrics = {name for watch in self.watches + self.refusals for name in watch.metrics}
+        self.watches_budgets = any(watch.by_budget for watch in self.watches)
+        self.counts_queries = "user_query_count" in self.metrics
         self.needs_plan = any(METRICS[name] == "plan" for name in self.metrics)
         self.hops = any(watch.rule.action in ("hop", "timeout") for watch in self.watches)
         self.may_stop_at_start = any(watch.may_stop_at_start for watch in self.watches)

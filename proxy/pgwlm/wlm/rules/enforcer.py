@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from pgwlm.policy.durations import duration
 from pgwlm.policy.model import Rule
 from pgwlm.policy.settings import Settings
 from pgwlm.sql.statement import USER_FUNCTION
@@ -14,9 +15,13 @@ from pgwlm.wlm.query import ABORTED, REFUSED, SETTLING_SECONDS, Query, Verdict
 from pgwlm.wlm.queues.priority import CRITICAL, priority_name, within_bounds
 from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS, QueueState
 from pgwlm.wlm.queues.rule_set import NEVER, NO_MARK, Watch
-from pgwlm.wlm.rules.metrics import holding_rules, metric_value, set_marks
+from pgwlm.wlm.rules import budgets
+from pgwlm.wlm.rules.metrics import holding_rules, metric_value, refuses, set_marks
+from pgwlm.wlm.rules.wording import explanation
 from pgwlm.wlm.ticket import RUNNING, WAITING, Running
 
+BLOCK_RULE: Final = "block"
+_BLOCKED: Final = "\0block"  # among the rules that have fired, where no rule's name can be this
 _MAX_RANKED: Final = 200  # in a longer queue, a notice gives the queue's length as the position
 _NEVER_CANCELLED: Final = "no queue to hop to, and its kind is never cancelled"
 
@@ -24,6 +29,8 @@ _NEVER_CANCELLED: Final = "no queue to hop to, and its kind is never cancelled"
 class Enforcer:
     def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
         self.sample_lifetime = self._notice_after = 0.0
+        self.blocks: dict[int, str] = {}  # the operator's message, by fingerprint
+        self.guessed: frozenset[str] = frozenset()  # sampled metrics that are only estimates here
         self._queues: dict[str, QueueState] = {}
         self._scheduler = scheduler
         self._journal = journal
@@ -48,11 +55,48 @@ class Enforcer:
         if target is not None:  # a cursor's hop, still pending from an earlier fetch
             self._scheduler.hopping[query] = None
             self._scheduler.dispatch(target, now)
-        while rules.may_stop_at_start and run.seconds == 0.0 and not query.stopping:
-            self.apply_rules(query, now)
+        while run.seconds == 0.0 and not query.stopping:
+            if rules.refusals and (query.waited or query.stays):  # since it was last judged
+                self.refuse_if_due(query, now)
+            if rules.may_stop_at_start and query.verdict is None:
+                self.apply_rules(query, now)
             if query.rules is rules:
                 break
             rules = query.rules  # it has hopped
+        if rules.counts_queries and not query.stopping:
+            budgets.charge(query, now)
+
+    def refuse_if_due(self, query: Query, now: float) -> None:
+        """For a query that has yet to be sent. A refusal becomes its verdict."""
+        for watch in query.rules.refusals:
+            if query.verdict is None and refuses(watch, query, now):
+                event = self._fire(query, watch, watch.rule.observe or query.home.observe, now)
+                self._journal.rule_fired(event, "refuse")
+                if not event.observed:
+                    query.set_verdict(self._verdict(query, watch, event))
+
+    def apply_block(self, query: Query, now: float) -> None:
+        """If its fingerprint is blocked, that becomes its verdict."""
+        statement = query.statement
+        hint = self.blocks.get(statement.fingerprint)
+        if hint is None or query.stopping or _BLOCKED in query.fired or not statement.needs_slot:
+            return
+        event = RuleEvent(query, BLOCK_RULE, {}, query.home.observe, now)
+        running = query.state == RUNNING
+        if event.observed:
+            query.set_fired((*query.fired, _BLOCKED))
+        else:
+            message = (
+                f"Query ({self._journal.number(query)}) {'cancelled' if running else 'refused'}"
+                " by WLM: an operator has blocked this statement."
+            )
+            detail = f"Its fingerprint is {statement.fingerprint}."
+            outcome = ABORTED if running else REFUSED
+            query.set_verdict(Verdict(outcome, QUERY_CANCELED, message, detail, hint, BLOCK_RULE))
+        if running and not event.observed:
+            self._unsettled[query] = (event, "abort", "")
+        else:
+            self._journal.rule_fired(event, "abort" if running else "refuse")
 
     def review(self, query: Query, now: float) -> None:
         """Do whatever is due for a waiting or running query, and note when to look again."""
@@ -73,14 +117,11 @@ class Enforcer:
 
     def apply_rules(self, query: Query, now: float) -> None:
         """The most severe rule that holds acts. The others are recorded as outranked."""
-        fresh_since = now - self.sample_lifetime
         winner: tuple[Watch, RuleEvent] | None = None
-        for watch in holding_rules(query, now, fresh_since):
+        for watch in holding_rules(query, now, now - self.sample_lifetime):
             rule, excuse = watch.rule, _excuse(watch.rule, query)
-            query.set_fired((*query.fired, watch.name))
-            values = {name: metric_value(name, query, now, fresh_since) for name in watch.metrics}
             observed = not excuse and (rule.observe or query.home.observe)
-            event = RuleEvent(query, watch.name, values, observed, now)
+            event = self._fire(query, watch, observed, now)
             if excuse:
                 self._journal.rule_fired(event, "none", excuse)
             elif observed:
@@ -144,6 +185,12 @@ class Enforcer:
             priority = within_bounds(priority, config, bool(own_factor or own_time))
             self.set_priority(query, priority, now)
 
+    def _fire(self, query: Query, watch: Watch, observed: bool, now: float) -> RuleEvent:
+        query.set_fired((*query.fired, watch.name))
+        since = now - self.sample_lifetime
+        values = {name: metric_value(name, watch, query, now, since) for name in watch.metrics}
+        return RuleEvent(query, watch.name, values, observed, now, watch.rule.notify)
+
     def _act(self, query: Query, watch: Watch, event: RuleEvent, now: float) -> None:
         """An observed rule gets as far as the record of what it would have done."""
         rule, running = watch.rule, query.running
@@ -185,7 +232,7 @@ class Enforcer:
                 return self._queues[name]
         return None
 
-    def _abort(self, query: Query, watch: Watch, event: RuleEvent) -> None:
+    def _verdict(self, query: Query, watch: Watch, event: RuleEvent) -> Verdict:
         action, name = watch.rule.action, watch.name
         cause = "timeout" if action == "timeout" else f"{action} action of Query Monitoring Rule"
         ending = ": ran out of wlm queues for restart" if action == "hop" else ""
@@ -193,10 +240,14 @@ class Enforcer:
             f'Query ({self._journal.number(query)}) cancelled by WLM {cause} "{name}"'
             f' in queue "{query.queue_name}"{ending}.'
         )
-        detail = f"Measured {event.measurements()}."
-        verdict = Verdict(ABORTED, QUERY_CANCELED, message, detail, rule=name)
+        detail = explanation(watch.rule, event, self.guessed)
+        outcome = REFUSED if action == "refuse" else ABORTED
+        return Verdict(outcome, QUERY_CANCELED, message, detail, watch.rule.message, name)
+
+    def _abort(self, query: Query, watch: Watch, event: RuleEvent) -> None:
+        verdict = self._verdict(query, watch, event)
         if query.state in (WAITING, RUNNING):
-            note = "no queue to hop to" if action == "hop" else ""
+            note = "no queue to hop to" if watch.rule.action == "hop" else ""
             self._unsettled[query] = (event, "abort", note)
             self.stop(query, verdict)
         else:  # its client is idle in a transaction, so there is no statement to cancel
@@ -213,7 +264,11 @@ class Enforcer:
                     f"Query ({self._journal.number(query)}) cancelled by WLM after waiting"
                     f' "max_queue_time" in queue "{home.name}".'
                 )
-                detail = f"Measured query_queue_time = {query.queue_time(now):.3f}."
+                waited, limit = query.queue_time(now), home.config.max_queue_time
+                detail = (
+                    f"The query waited for {duration(waited)}. The limit is {duration(limit)}."
+                    f" (query_queue_time = {waited:.3f})"
+                )
                 self.stop(query, Verdict(REFUSED, QUERY_CANCELED, message, detail))
                 return
         if ticket_of(query).wants_plan:
@@ -232,7 +287,8 @@ class Enforcer:
             position = room.waiters(home).index(query) + 1 if ranked else home.waiting
             owner.notify(
                 f'pgwlm: query ({self._journal.number(query)}) is waiting in queue "{home.name}",'
-                f" position {position} of {home.waiting}"
+                f" position {position} of {home.waiting}, with {'' if ranked else 'at most '}"
+                f"{position - 1} waiting ahead of it and {home.in_use} running"
             )
 
     def _review_lane(self, query: Query, running: Running, now: float) -> None:

@@ -14,6 +14,7 @@ from pgwlm.wlm.queues.rule_set import (
     Watch,
     holds,
 )
+from pgwlm.wlm.rules import budgets
 from pgwlm.wlm.ticket import RUNNING, WAITING
 
 UNKNOWN: Final = math.nan  # satisfies no comparison
@@ -27,7 +28,7 @@ def holding_rules(query: Query, now: float, fresh_since: float) -> list[Watch]:
         and not (watch.spares_superusers and query.client.superuser)
         and not (watch.rule.action == "hop" and query.state == WAITING)
         and all(
-            holds(predicate, metric_value(predicate.metric_name, query, now, fresh_since))
+            holds(predicate, metric_value(predicate.metric_name, watch, query, now, fresh_since))
             for predicate in watch.rule.predicate
         )
     ]
@@ -57,9 +58,20 @@ def set_marks(query: Query, now: float) -> None:
     run.set_marks(row_mark, byte_mark)
 
 
-def metric_value(name: str, query: Query, now: float, fresh_since: float) -> float:
+def refuses(watch: Watch, query: Query, now: float) -> bool:
+    for predicate in watch.rule.predicate:
+        if not holds(predicate, metric_value(predicate.metric_name, watch, query, now, NEVER)):
+            return False
+    return watch.name not in query.fired
+
+
+def metric_value(name: str, watch: Watch, query: Query, now: float, fresh_since: float) -> float:
     """A sample taken before `fresh_since` counts as unknown."""
     run = query.run
+    if watch.by_budget and METRICS[name] == "budget":
+        return budgets.total(name, watch.rule.window, query, now)
+    if watch.rule.action == "refuse":
+        return UNKNOWN if query.estimated is None else query.estimated.get(name, UNKNOWN)
     if name == "query_queue_time":
         return query.queue_time(now)
     if name == "query_priority":

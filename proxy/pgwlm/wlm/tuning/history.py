@@ -77,7 +77,10 @@ class Record:
 class History:
     """The lists go by position in `records`, which are in order of arrival."""
 
-    def __init__(self, records: list[Record], skipped: int = 0, lost: int = 0) -> None:
+    def __init__(
+        self, records: list[Record], skipped: int = 0, lost: int = 0, epoch: float = 0.0
+    ) -> None:
+        self.epoch = epoch  # the Unix time from which the records count theirs
         self.records = records
         self.skipped = skipped
         self.lost = lost

@@ -117,7 +117,7 @@ class _Simulation:
         self._progress = progress
         self._replay = Replay(len(history.records))
         self._machine = Machine(server, began)
-        self._manager = WorkloadManager(policy, settings, began)
+        self._manager = WorkloadManager(policy, settings, began, history.epoch)
         self._manager.journal.listeners.append(self._rule_fired)
         self._most_workers = {
             queue.name: _most_workers(dict(queue.settings), server) for queue in policy.queues
@@ -157,6 +157,7 @@ class _Simulation:
 
     def _send(self, index: int, now: float) -> None:
         manager, record = self._manager, self._records[index]
+        manager.keep_time(now)
         sender = record.sender
         connection = self._connections.get(sender.connection)
         if connection is None:
@@ -203,6 +204,10 @@ class _Simulation:
             self._manager.costed(query, max(0.01, work * _COST_PER_SECOND), now)
 
     def _start(self, connection: _Connection, query: Query, now: float) -> None:
+        if query.rules.refuses_by_plan:
+            self._manager.estimated(query, now)
+            if query.verdict is not None:
+                return
         record = self._records[connection.index]
         most_workers = self._most_workers.get(query.queue_name, record.workers)
         most_workers = 0 if query.running and query.running.without_workers else most_workers

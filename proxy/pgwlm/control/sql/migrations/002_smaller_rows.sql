@@ -74,3 +74,35 @@ ALTER TABLE wlm.cause_log ALTER causes SET STATISTICS 0;
 ALTER TABLE wlm.queue_totals ALTER causes SET STATISTICS 0;
 CREATE INDEX ON wlm.rule_log (query);
 CREATE INDEX ON wlm.hop_log (query);
+
+-- What operators have changed at run time. `fleet` is empty for proxies that are in none.
+CREATE TABLE wlm.changes (
+    fleet text,
+    kind text,  -- block, pause or slots
+    target text,  -- a fingerprint or a queue's name, with JSON's escapes
+    value json NOT NULL,
+    made_by text NOT NULL,
+    made_at timestamptz NOT NULL,
+    expires_at timestamptz,
+    PRIMARY KEY (fleet, kind, target)
+);
+ALTER TABLE wlm.changes ALTER value SET STATISTICS 0, ALTER made_by SET STATISTICS 0;
+
+-- What each user has used of a queue, by slice of a rule's window and by the process that saw it.
+CREATE TABLE wlm.budget_usage (
+    fleet text,
+    queue_name text,
+    window_seconds float8,
+    slice bigint,  -- twentieths of the window since the Unix epoch
+    account bytea,  -- the user and the tenant, exactly, whatever the server's encoding
+    writer bigint,
+    changed_at timestamptz NOT NULL,
+    seconds float8 NOT NULL,
+    cpu float8 NOT NULL,
+    count float8 NOT NULL,
+    user_name text NOT NULL,
+    tenant text NOT NULL,
+    PRIMARY KEY (fleet, queue_name, window_seconds, slice, account, writer)
+);
+CREATE INDEX ON wlm.budget_usage (changed_at);
+ALTER TABLE wlm.budget_usage ALTER account SET STATISTICS 0, ALTER tenant SET STATISTICS 0;
