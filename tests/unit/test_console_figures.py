@@ -12,14 +12,15 @@ from pgwlm.policy.durations import duration
 from pgwlm.policy.model import Queue
 from pgwlm.sql.statement import Statement
 from pgwlm.web.history import STEP_SECONDS, STEPS, History, Point
-from pgwlm.web.locks import victims_by_holder
 from pgwlm.web.metrics import Metrics
 from pgwlm.web.usage import WINDOW_SECONDS, Usage, Who
+from pgwlm.wlm.delays import lock_heads
 from pgwlm.wlm.query import Client, Owner, Query
 from pgwlm.wlm.queues.histogram import PUBLISHED, Histogram
 from pgwlm.wlm.queues.queue import QueueState
 from pgwlm.wlm.queues.router import UNROUTED, Route
 from pgwlm.wlm.ticket import RUNNING, WAITING, Ticket
+from pgwlm.wlm.totals import Totals
 
 
 def statement(pid=1, user="ann", state=RUNNING, blocked_by=()):
@@ -93,22 +94,25 @@ def test_a_queue_that_was_removed_and_put_back_starts_afresh():
     assert [point.ended for point in history.points(new)] == [0]
 
 
-def test_usage_counts_recent_work_but_not_waiting():
-    usage = Usage()
+def test_usage_counts_recent_work_however_brief_but_not_waiting():
+    usage, totals = Usage(), Totals()
     idle = [statement(state=WAITING), statement(blocked_by=(7,))]
-    usage.look([statement(user="etl"), statement(user="etl"), statement(), *idle])
-    usage.look([statement(user="etl"), *idle])
-    assert usage.averages() == {Who("etl", "q"): 1.5, Who("ann", "q"): 0.5}
+    usage.look([statement(user="etl"), statement(user="etl"), statement(), *idle], totals, 9.0)
+    for _ in range(100):
+        quick = statement(user="web")
+        quick.run.seconds = 0.005
+        totals.add(quick, 9.5)
+    usage.look([statement(user="etl"), *idle], totals, 10.0)
+    expected = {Who("etl", "q"): 1.5, Who("ann", "q"): 0.5, Who("web", "q"): 0.25}
+    assert usage.averages() == pytest.approx(expected)
     for _ in range(WINDOW_SECONDS):
-        usage.look([statement()])
+        usage.look([statement()], totals, 11.0)
     assert usage.averages() == {Who("ann", "q"): 1.0}
 
 
-def test_a_chain_of_lock_waits_is_charged_to_its_head():
-    waits = {5: (9,), 4: (3,), 3: (2,), 2: (1,), 1: (), 6: (7,), 7: (6,)}
-    found = victims_by_holder(statement(pid, blocked_by=by) for pid, by in waits.items())
-    pids = [(head, [query.client.pid for query in queries]) for head, queries in found.items()]
-    assert pids == [(1, [4, 3, 2]), (6, [6, 7]), (9, [5])]
+def test_a_chain_of_lock_waits_is_charged_to_all_its_heads():
+    waits = {5: (9,), 4: (3,), 3: (2,), 2: (1, 8), 6: (7,), 7: (6,)}
+    assert lock_heads(waits) == {5: [9], 4: [1, 8], 3: [1, 8], 2: [1, 8], 6: [7], 7: [6]}
 
 
 def test_durations():

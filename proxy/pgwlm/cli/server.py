@@ -213,7 +213,7 @@ class Server:
         except ConfigError as error:
             if failover is not self._failover:
                 failover.close()
-            self._web.last_reload_ok = False
+            self._web.reloads.note(str(error))
             log.error("reload failed, and nothing has changed: %s", error)
             return
         if failover is not self._failover:
@@ -223,7 +223,7 @@ class Server:
         self._manager.reload(policy, new.settings, time.monotonic())
         self._follow(settings)
         await self._fleet.follow(settings, self._family.board_in_use)
-        self._web.last_reload_ok = True
+        self._web.reloads.note()
         self._family.pass_on(signal.SIGHUP)
         if not self._family.retired:
             self._announce()

@@ -41,9 +41,10 @@ def _heading(state: Json) -> RenderableType:
     title = f"pgwlm {state['version']}, {_clock(state['time'])}, clients: {state['connections']}"
     lines = [_text(title, "dim")]
     if state["observe"]:
-        notice = "OBSERVE MODE: nothing is held back, cancelled or set."
+        notice = "OBSERVE MODE: the policy holds back, cancels and sets nothing."
         lines.append(_text(notice, f"bold {_OBSERVE}"))
     lines += [_text(each["text"], _STYLES[each["level"]]) for each in state["findings"]]
+    lines += [_text(f"Changed: {each['text']}", "yellow") for each in state["changes"][:MOST_ROWS]]
     return Group(*lines)
 
 
@@ -60,7 +61,7 @@ def _queues(state: Json) -> Table:
             f"{queue['running']}/{queue['slots'] or '-'}",
             _text(queue["waiting"], "yellow" if queue["waiting"] else ""),
             _time(queue["oldest_wait"] or None),
-            _time(recent["wait_p95"]),
+            _time(None if queue["observe"] else recent["wait_p95"]),
             _time(recent["run_p95"]),
             _text(", ".join(notes), _OBSERVE if queue["observe"] else "yellow"),
         )
@@ -100,7 +101,7 @@ def _lists(state: Json, most: int, detailed: bool) -> Iterator[Table]:
 def _load_row(row: Json) -> Sequence[object]:
     return (
         user_name(row),
-        row["queue"],
+        ", ".join(row["queues"]),
         f"{row['share']:.0%}",
         row["running"],
         "-" if row["cpu_percent"] is None else f"{row['cpu_percent']}%",
@@ -110,9 +111,10 @@ def _load_row(row: Json) -> Sequence[object]:
 
 def _statement_row(row: Json, clock: str, detailed: bool) -> Sequence[object]:
     cpu = row["measured"].get("query_cpu_usage_percent")
+    holders = row["lock_holders"] or row["blocked_by"]
     flags = (
         (row.get("blocking"), f"blocks {row.get('blocking')}", "red"),
-        (row["blocked_by"], f"blocked by {', '.join(map(str, row['blocked_by']))}", "red"),
+        (row["blocked_by"], f"blocked by {', '.join(map(str, holders))}", "red"),
         (row["would_wait"], "would wait", _OBSERVE),
         (row["stopping"], "stopping", "yellow"),
         (row["moving_to"], f"moving to {row['moving_to']}", "yellow"),
@@ -123,7 +125,8 @@ def _statement_row(row: Json, clock: str, detailed: bool) -> Sequence[object]:
     line = Text(" ").join([*first, _text(row.get("excerpt", row["kind"]))])
     if detailed and "reason" in row:
         tags = [f"{name}={value}" for name, value in row["tags"].items()]
-        line.append_text(Text("\n") + _text("; ".join([row["reason"], *tags]), "dim"))
+        about = f"id {row['id']}, fingerprint {row['fingerprint']}"
+        line.append_text(Text("\n") + _text("; ".join([about, row["reason"], *tags]), "dim"))
     return row["pid"], row["user"], row["queue"], _time(row[clock]), line
 
 

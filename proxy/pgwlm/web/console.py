@@ -10,11 +10,13 @@ from aiohttp import web
 
 from pgwlm.policy.describe import describe
 from pgwlm.policy.summary import summary
-from pgwlm.web.access import Access
+from pgwlm.web.access import Access, Refused
 from pgwlm.web.history import STEP_SECONDS, History, Point
 from pgwlm.web.parts import Pacer, Parts, json_in_slices
-from pgwlm.web.snapshot import Snapshot
+from pgwlm.web.snapshot import Snapshot, Wanted
+from pgwlm.web.statement_rows import moves, revealed, statement_row, whole_text
 from pgwlm.web.usage import Usage
+from pgwlm.wlm import interventions
 
 _CONTENT_TYPES: Final = {
     "html": "text/html",
@@ -41,6 +43,7 @@ class Console:
             web.get("/", self._file),
             web.get("/static/{name}", self._file),
             web.get("/api/state", self._state),
+            web.get("/api/queries/{id:[0-9]{1,19}}", self._statement),
             web.get("/api/history", self._last_hour),
             web.get("/api/policy", self._policy),
         ]
@@ -56,9 +59,10 @@ class Console:
         self._timer = asyncio.get_running_loop().call_later(1, self._tick, second + 1)
         if second == 0:
             return
-        self._usage.look(self._parts.manager.live)
+        manager = self._parts.manager
+        self._usage.look(manager.live, manager.journal.totals, time.monotonic())
         if second % STEP_SECONDS == 0:
-            self._history.record(self._parts.manager.queues.values(), time.time())
+            self._history.record(manager.queues.values(), time.time())
 
     async def _file(self, request: web.Request) -> web.Response:
         name = request.match_info.get("name", "index.html")
@@ -69,10 +73,19 @@ class Console:
 
     async def _state(self, request: web.Request) -> web.Response:
         authorized = self._access.reader(request)
+        snapshot = Snapshot(self._parts, self._history, self._usage, _wanted(request), authorized)
         async with self._turn:
-            snapshot = Snapshot(self._parts, self._history, self._usage, authorized)
-            state = await snapshot.take(request.query.get("queue"), request.query.get("user"))
-            return web.json_response(text=await json_in_slices(state))
+            return web.json_response(text=await json_in_slices(await snapshot.take()))
+
+    async def _statement(self, request: web.Request) -> web.Response:
+        authorized, manager = self._access.reader(request), self._parts.manager
+        query = interventions.find(manager, int(request.match_info["id"]))
+        if query is None:
+            raise Refused(404, f"query {request.match_info['id']} is not running or waiting")
+        row = statement_row(manager, query) | {"moves": moves(manager, query)}
+        if authorized:
+            row |= revealed(manager, query) | whole_text(query)
+        return web.json_response(row)
 
     async def _last_hour(self, request: web.Request) -> web.Response:
         self._access.reader(request)
@@ -97,3 +110,12 @@ class Console:
                 await pacer.breathe()
                 document["summary"].append(line)
             return web.json_response(text=await json_in_slices(document))
+
+
+def _wanted(request: web.Request) -> Wanted:
+    asked = request.query
+    starts = [asked.get(f"{name}_from", "0")[:9] for name in ("running", "waiting")]
+    if not all(each.isdecimal() for each in starts):
+        raise Refused(400, "running_from and waiting_from must be whole numbers")
+    search = asked.get("search", "").lower()
+    return Wanted(asked.get("queue"), asked.get("user"), search, *map(int, starts))

@@ -22,18 +22,32 @@ def user_name(load: Json) -> str:
     return f"{load['user']} (user {load['end_user']})" if load["end_user"] else str(load["user"])
 
 
-def _trouble(state: Json) -> Iterator[tuple[str, str]]:
-    if not state["control_connected"]:
-        yield "bad", "The control connection is down: locks, CPU and disk are not being measured."
-    if not state["accepting"]:
-        yield "bad", "The proxy is shutting down and takes no new clients."
-    for blocker in state["blockers"]:
-        holder = blocker["user"] or "A backend"
-        yield (
-            "bad",
-            f"{holder} (pid {blocker['pid']}, {blocker['state']}) holds a lock that blocks "
-            f"{counted(blocker['blocking'], 'statement')} in {', '.join(blocker['queues'])}.",
+def alarms(state: Json) -> list[str]:
+    """What is wrong with the proxy itself. The console keeps these in view."""
+    found = []
+    if not state["server_reachable"]:
+        found.append("PostgreSQL can't be reached. The proxy keeps trying, and its log says why.")
+    elif not state["control_connected"]:
+        found.append(
+            "PostgreSQL refuses the control connection, so locks, CPU and disk are not being"
+            " measured. The proxy's log says why."
         )
+    if not state["accepting"]:
+        found.append("The proxy is shutting down and takes no new clients.")
+    if refused := state["refused_reload"]:
+        ago, why = duration(max(1, round(state["time"] - refused["time"]))), refused["error"]
+        found.append(
+            f"A reload was refused {ago} ago, and the configuration from before it is in force"
+            + (f": {why}" if why else ".")
+        )
+    return found
+
+
+def _trouble(state: Json) -> Iterator[tuple[str, str]]:
+    yield from (("bad", text) for text in state["alarms"])
+    for blocker in state["blockers"]:
+        victims = f"{counted(blocker['blocking'], 'statement')} in {', '.join(blocker['queues'])}"
+        yield "bad", f"{backend_name(blocker)} holds a lock that blocks {victims}."
     for queue in state["queues"]:
         if queue["paused"]:
             waiting = counted(queue["waiting"], "statement")
@@ -46,7 +60,7 @@ def _load(state: Json) -> Iterator[tuple[str, str]]:
             yield (
                 "info",
                 f"{user_name(top)} is using the server most: "
-                f"{top['share']:.0%} of recent run time, in {top['queue']}.",
+                f"{top['share']:.0%} of recent run time, in {', '.join(top['queues'])}.",
             )
     longest = state["longest_running"]
     if longest and longest["execution_time"] >= NOTICEABLE_RUN:
@@ -80,6 +94,8 @@ def _waits(state: Json) -> Iterator[tuple[str, str]]:
 
     own = [queue for queue in state["queues"] if not queue["builtin"]]
     clear = [queue["name"] for queue in own if queue not in full and not queue["paused"]]
+    if not state["server_reachable"]:
+        return  # queues are empty because nobody can connect
     if len(clear) == len(own) and not full:
         yield "ok", "No queue has a backlog."
     elif 0 < len(clear) <= MAX_QUEUES:

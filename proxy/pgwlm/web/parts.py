@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from pgwlm.wlm.manager import WorkloadManager
@@ -50,12 +50,24 @@ class Store(Protocol):
     def refresh(self, done: Callable[[], None]) -> None: ...
 
 
+class Reloads:
+    """Why the last reload was refused, if it was."""
+
+    def __init__(self) -> None:
+        self.refused_at = 0.0  # since 1970
+        self.error = ""
+
+    def note(self, error: str = "") -> None:
+        self.refused_at, self.error = time.time() if error else 0.0, error
+
+
 @dataclass(frozen=True, slots=True)
 class Parts:
     manager: WorkloadManager
     listener: Listener
     monitor: Monitor
     store: Store
+    reloads: Reloads = field(default_factory=Reloads)
 
     def queues(self) -> list[QueueState]:
         """The policy's queues, then the superuser queue and the short lane."""

@@ -39,11 +39,11 @@ class WebServer:
         self._parts = Parts(manager, listener, monitor, store)
         self._access = Access(settings)
         self.metrics = standard_metrics(self._parts)
-        self.last_reload_ok = True  # set by whoever reloads the configuration
+        self.reloads = self._parts.reloads  # told by whoever reloads the configuration
         self.metrics.gauge(
             "pgwlm_config_last_reload_successful",
             "0 while the last reload was refused and an older configuration is in force.",
-            lambda: self.last_reload_ok,
+            lambda: not self.reloads.error,
         )
         self._console = Console(self._parts, self._access)
 

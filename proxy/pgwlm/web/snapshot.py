@@ -1,62 +1,70 @@
 """The picture that the console and `pgwlm status` show, as JSON.
 
-Whatever may quote a client's SQL, comments or settings is added in `_reveal`, `_load` and `_event`,
-and only for a reader with the token.
+Whatever may quote a client's SQL, comments or settings is only for a reader with the token.
 """
 
 import heapq
 import itertools
-import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Final
 
-from pgwlm.sql.masking import display_tag, mask_passwords
-from pgwlm.sql.redaction import kept_message, kept_tags, kept_text
+from pgwlm.sql.masking import mask_passwords
+from pgwlm.sql.redaction import kept_message
+from pgwlm.web.changes import changes_json, origins
 from pgwlm.web.figures import VERSION, oldest_waits
-from pgwlm.web.findings import Json, findings
+from pgwlm.web.findings import Json, alarms, findings
 from pgwlm.web.history import History
-from pgwlm.web.locks import victims_by_holder
 from pgwlm.web.parts import Pacer, Parts
-from pgwlm.web.usage import MAX_LABEL, Usage, Who, who
+from pgwlm.web.statement_rows import MAX_SQL, revealed, shown_text, statement_row, text_mode
+from pgwlm.web.usage import MAX_LABEL, Usage, who
+from pgwlm.wlm.cause import Holder
 from pgwlm.wlm.journal import RuleEvent
 from pgwlm.wlm.query import OUTCOMES, Query
 from pgwlm.wlm.queues.priority import priority_name
-from pgwlm.wlm.queues.queue import NO_LIMIT, SHORT_LANE_CLASS, QueueState
+from pgwlm.wlm.queues.queue import NO_LIMIT, QueueState
 from pgwlm.wlm.ticket import RUNNING, WAITING
 
-MAX_STATEMENTS: Final = 50  # running, and as many waiting
+PAGE_SIZE: Final = 50  # running, and as many waiting
 MAX_EVENTS: Final = 20
 MAX_USERS: Final = 6
 MAX_BLOCKERS: Final = 5
-MAX_TAGS: Final = 16
-MAX_SQL: Final = 2000
 
-_LEADING_COMMENTS: Final = re.compile(r"(?:\s|--[^\n]*|/\*.*?\*/)*", re.DOTALL)
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """Narrows the lists of statements and of rule actions."""
+
+    queue: str | None = None
+    user: str | None = None
+    search: str = ""  # in lower case
+    running_from: int = 0
+    waiting_from: int = 0
 
 
 class Snapshot:
     """Taken in slices, so a statement may end between being chosen and being described."""
 
-    def __init__(self, parts: Parts, history: History, usage: Usage, authorized: bool) -> None:
+    def __init__(
+        self, parts: Parts, history: History, usage: Usage, wanted: Wanted, authorized: bool
+    ) -> None:
         self._parts = parts
         self._manager = parts.manager
         self._history = history
         self._usage = usage
+        self._wanted = wanted
         self._authorized = authorized
         self._pacer = Pacer()
-        self._shown: list[tuple[Json, Query]] = []
 
-    async def take(self, only_queue: str | None, only_user: str | None) -> Json:
-        """The filters narrow the lists of statements and of rule actions."""
-
-        def wanted(user: str, queue: str) -> bool:
-            return only_user in (None, user) and only_queue in (None, queue)
-
+    async def take(self) -> Json:
         manager, parts = self._manager, self._parts
         running = [query for query in manager.live if query.state == RUNNING]
-        victims = victims_by_holder(running)
+        victims: defaultdict[Holder, list[Query]] = defaultdict(list)
+        for query in running:
+            for holder in manager.delays.lock_holders(query):
+                victims[holder].append(query)
+        worst = heapq.nlargest(MAX_BLOCKERS, victims, lambda holder: len(victims[holder]))
         state: Json = {
             "version": VERSION,
             "time": time.time(),
@@ -64,65 +72,45 @@ class Snapshot:
             "observe": manager.settings.observe,
             "accepting": parts.listener.accepting,
             "control_connected": parts.monitor.connected,
+            "server_reachable": parts.monitor.connected or parts.monitor.refused,
+            "refused_reload": self._refused_reload(),
             "connections": parts.listener.connections,
-            "queues": self._queues(running),
-            "blockers": [
-                self._blocker(pid, queries)
-                for pid, queries in itertools.islice(victims.items(), MAX_BLOCKERS)
-            ],
+            "page_size": PAGE_SIZE,
+            "longest_running": _longest(running),
+            "blockers": [self._blocker(holder, victims[holder]) for holder in worst],
+            "changes": changes_json(manager, self._authorized),
+            "queues": await self._queues(running),
         }
         await self._pacer.breathe()
         state["load"] = self._load(running)
-        await self._pacer.breathe()
-
-        now = time.monotonic()
-        state["longest_running"] = _longest(running, now)
-        running = [query for query in running if wanted(query.user, query.queue_name)]
-        longest = heapq.nlargest(MAX_STATEMENTS, running, lambda query: query.execution_time(now))
-        state["running_total"] = len(running)
-        state["running"] = [
-            self._statement(query, blocking=len(victims.get(query.client.pid, ())))
-            for query in longest
-            if query.state == RUNNING
-        ]
-
-        lines = []
-        for queue in list(manager.queues.values()):
-            await self._pacer.breathe()
-            if only_queue in (None, queue.name):
-                waiters = manager.waiters(queue)
-                await self._pacer.breathe()
-                places = enumerate(waiters, 1)
-                lines.append([place for place in places if only_user in (None, place[1].user)])
-        await self._pacer.breathe()
-        state["waiting_total"] = sum(map(len, lines))
-        state["waiting"] = [
-            self._statement(query, position=position)
-            for position, query in _heads(lines)
-            if query.state == WAITING
-        ]
-
-        events = reversed(manager.journal.recent_actions)
-        chosen = [event for event in events if wanted(event.query.user, event.queue_name)]
-        state["rule_actions"] = [self._event(event) for event in chosen[:MAX_EVENTS]]
+        state |= await self._running(running, {each.pid: len(victims[each]) for each in victims})
+        state |= await self._waiting()
+        state["rule_actions"] = await self._events()
+        state["alarms"] = alarms(state)
         state["findings"] = findings(state)
-        if self._authorized:
-            await self._reveal()
         return state
 
-    def _queues(self, running: list[Query]) -> list[Json]:
+    def _refused_reload(self) -> Json | None:
+        reloads = self._parts.reloads
+        if not reloads.refused_at:
+            return None
+        return {"time": reloads.refused_at, "error": reloads.error if self._authorized else None}
+
+    async def _queues(self, running: list[Query]) -> list[Json]:
         by_queue: defaultdict[QueueState | None, list[Query]] = defaultdict(list)
         for query in running:
             by_queue[query.holder].append(query)
         oldest = oldest_waits(self._manager, time.monotonic())
         own = {queue.name for queue in self._manager.policy.queues}
-        return [
-            self._queue(queue, by_queue[queue])
-            | {"builtin": queue.name not in own, "oldest_wait": oldest.get(queue.name, 0.0)}
-            for queue in self._parts.queues()
-        ]
+        rows = []
+        for queue in self._parts.queues():
+            await self._pacer.breathe()
+            more = {"builtin": queue.name not in own, "oldest_wait": oldest.get(queue.name, 0.0)}
+            rows.append(self._queue(queue, by_queue[queue]) | more)
+        return rows
 
     def _queue(self, queue: QueueState, holders: list[Query]) -> Json:
+        changed = origins(self._manager, queue)
         return {
             "name": queue.name,
             "service_class": queue.service_class,
@@ -137,141 +125,154 @@ class Snapshot:
             "observe": queue.observe,
             "observed_rules": [rule.rule_name for rule in queue.config.rules if rule.observe],
             "paused": queue.paused,
-            "resized": queue.limit != (queue.config.query_concurrency or NO_LIMIT),
+            "resized": changed.get("query_concurrency") == "operator",
+            "origins": changed,
             "outcomes": dict(zip(OUTCOMES, queue.outcomes, strict=True)),
             "last_minute": self._history.last_minute(queue, time.time())._asdict(),
         }
 
     def _load(self, running: list[Query]) -> list[Json]:
-        def visible(key: Who) -> Who:
-            return key if self._authorized else Who(key.user, key.queue)
+        averages: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)  # by queue
+        now_running: defaultdict[tuple[str, str], list[Query]] = defaultdict(list)
 
-        averages: defaultdict[Who, float] = defaultdict(float)
-        for key, average in self._usage.averages().items():
-            averages[visible(key)] += average
-        now_running: defaultdict[Who, list[Query]] = defaultdict(list)
+        def count(user: str, queue: str, end_user: str, average: float) -> tuple[str, str]:
+            key = (user, end_user if self._authorized else "")
+            averages[key][queue] = averages[key].get(queue, 0.0) + average
+            return key
+
+        for each, average in self._usage.averages().items():
+            count(*each, average)
         for query in running:
-            now_running[visible(who(query))].append(query)
-        total = sum(averages.values())
-        ranked = heapq.nlargest(
-            MAX_USERS,
-            averages.keys() | now_running.keys(),
-            lambda key: (averages[key], len(now_running[key]), key),
-        )
-        return [
-            {
-                "user": key.user,
-                "end_user": mask_passwords(key.end_user) or None,
-                "queue": key.queue,
-                "average_running": round(averages[key], 2),
-                "share": round(averages[key] / total, 3) if total else 0.0,
+            key = count(*who(query.user, query.queue_name, query.statement), 0.0)
+            now_running[key].append(query)
+        sums = {key: sum(by_queue.values()) for key, by_queue in averages.items()}
+        total = sum(sums.values())
+        rows = []
+        for key in heapq.nlargest(MAX_USERS, sums, lambda k: (sums[k], len(now_running[k]), k)):
+            queues = sorted(averages[key], key=averages[key].__getitem__, reverse=True)
+            rows.append({
+                "user": key[0],
+                "end_user": mask_passwords(key[1]) or None,
+                "queue": queues[0],
+                "queues": queues,
+                "average_running": round(sums[key], 2),
+                "share": round(sums[key] / total, 3) if total else 0.0,
                 "running": len(now_running[key]),
                 "cpu_percent": _cpu_percent(now_running[key]),
-            }
-            for key in ranked
-        ]
+            })  # fmt: skip
+        return rows
 
-    def _blocker(self, pid: int, victims: list[Query]) -> Json:
+    def _blocker(self, holder: Holder, victims: list[Query]) -> Json:
         row: Json = {
-            "pid": pid,
-            "user": None,
-            "state": "outside pgwlm",
+            "pid": holder.pid,
+            "user": holder.user or None,
+            "state": holder.state,
+            "direct": holder.direct,
             "blocking": len(victims),
             "queues": sorted({query.queue_name for query in victims}),
         }
-        client = self._manager.clients.get(pid)
-        if client is not None:
-            row["user"] = client.user
-            if client.query in self._manager.live:
-                row["state"] = "running"
-            else:
-                row["state"] = "idle in transaction" if client.in_transaction else "idle"
-            if client.query is not None:
-                self._shown.append((row, client.query))
-        return row
+        client = self._manager.clients.get(holder.pid)
+        if not self._authorized:
+            return row
+        if client is not None and client.query is not None:
+            return row | revealed(self._manager, client.query)
+        row["application_name"] = holder.application_name[:MAX_LABEL] or None
+        return row | shown_text(holder.text, holder.encoding, self._manager.settings.history_text)
 
-    def _statement(self, query: Query, **more: int) -> Json:
-        now = time.monotonic()
-        row: Json = {
-            "id": self._manager.journal.number(query),
-            "pid": query.client.pid,
-            "user": query.user,
-            "database": query.client.database,
-            "kind": query.statement.kind,
-            "queue": query.queue_name,
-            "short_lane": query.service_class == SHORT_LANE_CLASS,
-            "moving_to": query.route.hop_to.name if query.route.hop_to else None,
-            "slot_count": query.slot_count,
-            "priority": query.priority,
-            "priority_name": priority_name(query.priority),
-            "would_wait": query.would_wait,
-            "stopping": query.stopping,
-            "served_by": query.run.served_by or None,
-            "queue_time": round(query.queue_time(now), 4),
-            "execution_time": round(query.execution_time(now), 4),
-            "rows": query.run.rows,
-            "bytes": query.run.bytes,
-            "measured": query.run.measured or {},
-            "estimated": query.estimated or {},
-            "blocked_by": query.run.blocked_by[:MAX_BLOCKERS],
-            **more,
-        }
-        self._shown.append((row, query))
-        return row
+    async def _running(self, running: list[Query], blocking: dict[int, int]) -> Json:
+        chosen = [query for query in running if await self._is_wanted(query, query.queue_name)]
+        now, first = time.monotonic(), _page_start(self._wanted.running_from, len(chosen))
+        chosen.sort(key=lambda query: -query.execution_time(now))
+        rows = [
+            await self._statement(query) | {"blocking": blocking.get(query.client.pid, 0)}
+            for query in chosen[first : first + PAGE_SIZE]
+            if query.state == RUNNING
+        ]
+        return {"running": rows, "running_from": first, "running_total": len(chosen)}
 
-    def _event(self, event: RuleEvent) -> Json:
+    async def _waiting(self) -> Json:
+        """A page has its share of each line, so that one long line hides no other."""
+        chosen: list[tuple[int, int, Query]] = []
+        for line, queue in enumerate(list(self._manager.queues.values())):
+            await self._pacer.breathe()
+            for position, query in enumerate(self._manager.waiters(queue), 1):
+                if await self._is_wanted(query, queue.name):
+                    chosen.append((position, line, query))
+        first = _page_start(self._wanted.waiting_from, len(chosen))
+        page = sorted(sorted(chosen)[first : first + PAGE_SIZE], key=lambda place: place[1])
+        rows = [
+            await self._statement(query) | {"position": position}
+            for position, _, query in page
+            if query.state == WAITING
+        ]
+        return {"waiting": rows, "waiting_from": first, "waiting_total": len(chosen)}
+
+    async def _events(self) -> list[Json]:
+        """The newest of each rule and action take turns, so that a frequent one hides no other."""
+        kinds = []
+        for latest in list(self._manager.journal.latest_actions.values()):
+            newest = list(reversed(latest))
+            kinds.append([e for e in newest if await self._is_wanted(e.query, e.queue_name, e)])
+        kinds = sorted(filter(None, kinds), key=lambda own: (own[0].action == "log", -own[0].at))
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*kinds))
+        chosen = itertools.islice(filter(None, turns), MAX_EVENTS)
+        return [await self._event(each) for each in sorted(chosen, key=lambda event: -event.at)]
+
+    async def _is_wanted(self, query: Query, queue: str, event: RuleEvent | None = None) -> bool:
+        await self._pacer.breathe()
+        wanted, search = self._wanted, self._wanted.search
+        if wanted.user not in (None, query.user) or wanted.queue not in (None, queue):
+            return False
+        if not search or search in map(
+            str, (query.id, query.client.pid, query.statement.fingerprint)
+        ):
+            return True
+        names = (query.user, queue, *((event.rule, event.action) if event else ()))
+        if any(search in name.lower() for name in names):
+            return True
+        if not self._authorized:
+            return False
+        # Only what is shown can be found, but most statements are ruled out more cheaply.
+        sent = query.text[:MAX_SQL].decode(query.encoding, "replace").lower()
+        if search in sent and search in revealed(self._manager, query)["sql"].lower():
+            return True
+        return search in query.application_name.lower()
+
+    async def _statement(self, query: Query) -> Json:
+        return await self._revealing(statement_row(self._manager, query), query)
+
+    async def _event(self, event: RuleEvent) -> Json:
         # An observed refusal has no measurements, and its note quotes the client's tag or setting.
         note = event.note if event.values or self._authorized else ""
         row: Json = {
             "time": round(time.time() - time.monotonic() + event.at, 1),
             "id": event.query.id,
             "user": event.query.user,
+            "fingerprint": str(event.query.statement.fingerprint),
             "queue": event.queue_name,
             "rule": event.rule,
             "action": event.action,
             "action_value": event.action_value or None,
             "observed": event.observed,
             "measured": event.values,
-            "note": kept_message(note, self._text_mode(event.query)) or None,
+            "note": kept_message(note, text_mode(self._manager, event.query)) or None,
         }
-        self._shown.append((row, event.query))
-        return row
+        return await self._revealing(row, event.query)
 
-    def _text_mode(self, query: Query) -> str:
-        """A statement that has ended is history."""
-        return "full" if query in self._manager.live else self._manager.settings.history_text
-
-    async def _reveal(self) -> None:
-        for row, query in self._shown:
-            await self._pacer.breathe()
-            mode = self._text_mode(query)
-            kept = kept_tags(query.statement.tags, query.text[:MAX_SQL], False, (), mode)
-            tags = itertools.islice(kept.items(), MAX_TAGS)
-            row["sql"] = kept_text(query.text, query.encoding, MAX_SQL, mode)
-            row["excerpt"] = _excerpt(row["sql"])
-            row["tags"] = {
-                name[:MAX_LABEL]: display_tag(name, value)[:MAX_LABEL] for name, value in tags
-            }
-            row["query_group"] = query.settings.get("query_group", "")[:MAX_LABEL] or None
-            row["application_name"] = query.client.application_name[:MAX_LABEL] or None
-            row["address"] = query.client.address
-            row["reason"] = query.route.reason[:MAX_LABEL]
+    async def _revealing(self, row: Json, query: Query) -> Json:
+        await self._pacer.breathe()
+        return row | revealed(self._manager, query) if self._authorized else row
 
 
-def _heads(lines: list[list[tuple[int, Query]]]) -> Iterable[tuple[int, Query]]:
-    """The first of each line, so that one long line hides no other."""
-    share = max(1, MAX_STATEMENTS // max(1, sum(map(bool, lines))))
-    return itertools.chain.from_iterable(line[:share] for line in lines)
+def _page_start(asked: int, total: int) -> int:
+    """The last page, if the list has shrunk."""
+    return min(asked, max(0, total - 1) // PAGE_SIZE * PAGE_SIZE)
 
 
-def _excerpt(sql: str) -> str:
-    """One line. Tools begin with a long comment, which the tags show better."""
-    return " ".join((_LEADING_COMMENTS.sub("", sql, count=1) or sql)[:MAX_LABEL].split())
-
-
-def _longest(running: list[Query], now: float) -> Json | None:
+def _longest(running: list[Query]) -> Json | None:
     if not running:
         return None
+    now = time.monotonic()
     query = max(running, key=lambda query: query.execution_time(now))
     return {
         "pid": query.client.pid,

@@ -1,11 +1,17 @@
-"""Who has been keeping the server busy, from a look at the running statements every second."""
+"""Who has been keeping the server busy.
 
-from collections import Counter, deque
+A look every second finds the long statements. It would miss brief ones, so the start of every
+statement is counted from the totals instead.
+"""
+
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
+from pgwlm.sql.statement import Statement
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.ticket import RUNNING
+from pgwlm.wlm.totals import BRIEF_SECONDS, Totals
 
 WINDOW_SECONDS: Final = 30
 MAX_LABEL: Final = 200
@@ -17,25 +23,29 @@ class Who(NamedTuple):
     end_user: str = ""  # the person behind a BI tool's shared login
 
 
-def who(query: Query) -> Who:
-    return Who(query.user, query.queue_name, query.statement.tags.get("user", "")[:MAX_LABEL])
+def who(user: str, queue: str, statement: Statement) -> Who:
+    return Who(user, queue, statement.tags.get("user", "")[:MAX_LABEL])
 
 
 class Usage:
     def __init__(self) -> None:
-        self._looks: deque[Counter[Who]] = deque()
-        self._sum: Counter[Who] = Counter()
+        self._looks: deque[dict[Who, float]] = deque(maxlen=WINDOW_SECONDS)
 
-    def look(self, live: Iterable[Query]) -> None:
-        # A statement that waits for a lock costs the server nothing: it is a victim.
-        seen = Counter(
-            who(query) for query in live if query.state == RUNNING and not query.run.blocked_by
-        )
+    def look(self, live: Iterable[Query], totals: Totals, now: float) -> None:
+        seen: defaultdict[Who, float] = defaultdict(float)
+        for query in live:
+            # A statement that waits for a lock costs the server nothing: it is a victim.
+            busy = query.state == RUNNING and not query.run.blocked_by
+            if busy and query.execution_time(now) > BRIEF_SECONDS:
+                seen[who(query.user, query.queue_name, query.statement)] += 1
+        for user, queue, statement, seconds in totals.take_brief():
+            seen[who(user, queue, statement)] += seconds
         self._looks.append(seen)
-        self._sum += seen
-        if len(self._looks) > WINDOW_SECONDS:
-            self._sum -= self._looks.popleft()
 
     def averages(self) -> dict[Who, float]:
         """How many statements each had running, on average."""
-        return {key: count / len(self._looks) for key, count in self._sum.items()}
+        sums: defaultdict[Who, float] = defaultdict(float)
+        for seen in self._looks:
+            for key, seconds in seen.items():
+                sums[key] += seconds
+        return {key: seconds / len(self._looks) for key, seconds in sums.items()}

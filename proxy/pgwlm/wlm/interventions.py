@@ -9,14 +9,16 @@ from pgwlm.wlm.queues.queue import QueueState
 
 
 def find(manager: WorkloadManager, query_id: int) -> Query | None:
-    for query in manager.live:
+    for query in [*manager.live, *manager.parked]:
         if query.id == query_id and query_id != 0:
             return query
     return None
 
 
 def cancel(manager: WorkloadManager, query: Query, now: float) -> None:
-    _require_live(manager, query)
+    """A cursor that is between two fetches gets the error at the next."""
+    if query not in manager.parked:
+        _require_live(manager, query)
     message = f"Query ({manager.journal.number(query)}) cancelled by a WLM operator"
     message += f' in queue "{query.queue_name}".'
     manager.stop(query, Verdict(CANCELLED, QUERY_CANCELED, message), now)

@@ -2,17 +2,19 @@
 
 import { html } from "./dom.js";
 import {
-  badge, brief, colour, counted, duration, empty, number, queueName, soft, userName,
+  badge, brief, button, colour, counted, duration, empty, number, queueName, sentence, soft, userName,
 } from "./format.js";
 
 const MOST_SLOTS_DRAWN = 32;
 
-export function vitals(state) {
+export function vitals(state, stale) {
+  if (stale || state === null) return stale && badge("no fresh data", "bad");
   const watched = state.queues.filter((queue) => queue.observe && !queue.builtin).length;
   return [
-    state.observe ? badge("observing", "observe") : badge("enforcing", "ok"),
+    state.observe ? badge("observing", "observe") : badge("enforcing", state.alarms.length ? "" : "ok"),
     !state.observe && watched > 0 && badge(`${counted(watched, "queue")} observed`, "observe"),
     soft(counted(state.connections, "connection")),
+    state.server && soft(`· ${counted(state.server.cores, "core")}`),
     !state.authorized && soft("SQL and actions need the token"),
   ];
 }
@@ -25,9 +27,9 @@ export function load(state) {
   return state.load.map((row) =>
     html(
       "div",
-      { class: `user ${colour(row.queue)}`, "data-key": JSON.stringify([row.user, row.end_user, row.queue]) },
+      { class: `user ${colour(row.queue)}`, "data-key": JSON.stringify([row.user, row.end_user]) },
       html("span", {}, userName(row.user), row.end_user && soft(` user ${row.end_user}`)),
-      queueName(row.queue),
+      html("span", { title: row.queues.join(", ") }, queueName(row.queue), row.queues.length > 1 && soft(` +${row.queues.length - 1}`)),
       html("span", { class: "bar" }, html("i", { style: `width: ${100 * row.share}%` })),
       html("b", {}, `${Math.round(100 * row.share)}%`),
       soft(`${row.running} running`, row.cpu_percent !== null && ` · ${row.cpu_percent}% CPU`),
@@ -61,7 +63,7 @@ function queueCard(queue, authorized) {
       queue.paused && badge("paused", "bad"),
       queue.resized && badge("resized", "warn"),
       authorized && queue.adjustable &&
-        html("button", { "data-do": "open-queue", "data-queue": queue.name }, "Adjust"),
+        button("open-queue", { queue: queue.name }, "Adjust"),
     ),
     html(
       "div",
@@ -76,8 +78,12 @@ function queueCard(queue, authorized) {
       { class: "soft" },
       recent.ended === 0
         ? "None ended in the last minute"
-        : `Last minute: ${brief(recent.ended)} ended · p95 wait ${duration(recent.wait_p95)}, ` +
+        : `Last minute: ${brief(recent.ended)} ended · ` +
+          (queue.observe ? "none held back · p95 " : `p95 wait ${duration(recent.wait_p95)}, `) +
           `run ${duration(recent.run_p95)}`,
+    ),
+    Object.entries(queue.origins ?? {}).map(([setting, origin]) =>
+      html("p", { class: "soft origin" }, `${setting === "query_concurrency" ? "slots" : setting}: set by ${origin}`),
     ),
   );
 }
@@ -91,6 +97,32 @@ function slots({ running, slots: limit }) {
   const cells = Array.from({ length: size }, (_, index) => html("i", { class: kind(index) }));
   return html("div", { class: "slots" }, cells);
 }
+
+export function server({ server }) {
+  if (!server) return null;
+  const facts = { Cores: `${server.cores}: ${server.cores_source}`, "CPU priority": server.cpu_priority };
+  const rows = Object.entries(facts).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
+  return [html("h2", {}, "The server"), html("dl", {}, rows)];
+}
+
+const UNDO = {
+  block: (target) => [`blocks/${target}/unblock`, "Unblock"],
+  pause: (target) => [`queues/${encodeURIComponent(target)}/resume`, "Resume"],
+  slots: (target) => [`queues/${encodeURIComponent(target)}/restore`, "Restore"],
+};
+
+export const changes = (state) => [
+  html("h2", {}, "Changed by an operator"),
+  state.changes.map(({ kind, target, text, stored }) => {
+    const [path, label] = UNDO[kind]?.(target) ?? [];
+    return html(
+      "div",
+      { class: "item", "data-key": `${kind} ${target}` },
+      html("p", {}, sentence(text), " ", stored === false && badge("ends with this process", "warn")),
+      state.authorized && path && button("undo", { path }, label),
+    );
+  }),
+];
 
 export function policy(answer) {
   if (answer === null) return empty("The policy needs the token.");

@@ -11,7 +11,7 @@ from pgwlm.wlm.admission.eviction import restart
 from pgwlm.wlm.admission.scheduler import Scheduler
 from pgwlm.wlm.admission.waiting_room import ticket_of
 from pgwlm.wlm.journal import Journal, RuleEvent
-from pgwlm.wlm.query import ABORTED, REFUSED, SETTLING_SECONDS, Query, Verdict
+from pgwlm.wlm.query import ABORTED, CANCELLED, REFUSED, SETTLING_SECONDS, Query, Verdict
 from pgwlm.wlm.queues.priority import CRITICAL, priority_name, within_bounds
 from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS, QueueState
 from pgwlm.wlm.queues.rule_set import NEVER, NO_MARK, Watch
@@ -160,7 +160,8 @@ class Enforcer:
 
     def postpone(self, query: Query) -> None:
         """A fetch has ended ahead of any cancel. The rule gets another chance at the next one."""
-        query.set_verdict(None)
+        if query.verdict is not None and query.verdict.outcome != CANCELLED:  # by an operator
+            query.set_verdict(None)
         if query in self._unsettled:
             rule = self._unsettled.pop(query)[0].rule
             query.set_fired(tuple([name for name in query.fired if name != rule]))
