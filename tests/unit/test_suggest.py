@@ -62,6 +62,24 @@ def test_senders_are_told_apart_by_whatever_differs(traits, selector, heavy_queu
     assert queues_by_size(past, text) == [{"interactive"}, {heavy_queue}]
 
 
+@pytest.mark.parametrize("quick_ones", [200, 4000])
+def test_a_sender_is_judged_by_where_its_time_goes(quick_ones):
+    records, dbt = flood(heavy=lambda: sender("dbt"), write=True), sender("dbt")
+    records += [ran(40 + n / 100, 0.002, dbt, "DROP VIEW v") for n in range(quick_ones)]
+    past = history(records)
+    pairs = zip(past.records, replay(past, suggested(past)).queues, strict=True)
+    assert {(each.sender.user, queue) for each, queue in pairs} == {
+        ("dbt", "loads"),
+        ("bi", "interactive"),
+    }
+
+
+def test_one_accident_does_not_make_a_dashboard_a_report():
+    past = history([*flood(), ran(50.0, 60, sender("bi"), query_cpu_time=60)])
+    pairs = zip(past.records, replay(past, suggested(past)).queues, strict=True)
+    assert {queue for each, queue in pairs if each.sender.user == "bi"} == {"interactive"}
+
+
 def test_senders_that_cannot_be_told_apart_share_a_queue_and_the_short_lane():
     past = history(flood(heavy=sender, quick=sender))
     text = suggested(past)

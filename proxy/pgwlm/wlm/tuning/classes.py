@@ -17,8 +17,9 @@ OTHER: Final = "other"
 TELLING_TAGS: Final = ("tool", "app", "application", "service", "team", "workload", "job")
 
 MAX_SELECTORS: Final = 200  # for one queue
-_MOSTLY_QUICK: Final = 0.02  # the share of long statements that an interactive sender may have
-_MOSTLY_LONG: Final = 0.5
+_MOSTLY: Final = 0.75  # of a sender's time
+_FEW: Final = 0.02  # of its statements
+_ACCIDENTS: Final = 0.002  # so few long statements say nothing of a sender, however long they are
 _STRAYS: Final = 0.05  # of what a selector takes, by count or by time, may be of another class
 
 Condition = tuple[str, str]  # a selector's key, or "tags." and a tag's, and one name
@@ -31,14 +32,14 @@ class _Source:
     def __init__(self, sender: Sender, tags: dict[str, str]) -> None:
         self.terms = _terms(sender, tags)
         self.count = self.long = 0
-        self.seconds = self.writing = 0.0
+        self.seconds = self.long_seconds = self.writing = 0.0
 
     def work_class(self) -> str:
-        if self.long <= _MOSTLY_QUICK * self.count:
-            return INTERACTIVE
-        if self.long < _MOSTLY_LONG * self.count:
-            return OTHER
-        return LOADS if 2 * self.writing > self.seconds else REPORTS
+        """By where its time goes: a build tool sends many quick statements for each long one."""
+        long_time, long_count = self.long_seconds / (self.seconds or 1.0), self.long / self.count
+        if long_time >= _MOSTLY and long_count > _ACCIDENTS:
+            return LOADS if 2 * self.writing > self.seconds else REPORTS
+        return INTERACTIVE if long_time <= 1 - _MOSTLY or long_count <= _FEW else OTHER
 
 
 def long_seconds(records: list[Record]) -> float:
@@ -55,6 +56,8 @@ def long_seconds(records: list[Record]) -> float:
 def find_classes(records: list[Record], long: float) -> dict[str, list[Term]]:
     """Each class that can be selected, in the order in which their queues must stand."""
     sources = _sources(records, long)
+    if len(sources) == 1 and _FEW < sources[0].long / sources[0].count < 0.5:
+        return {}  # one login for all kinds of work
     takers: dict[Term, list[_Source]] = {}
     ranks: dict[Term, int] = {}
     for source in sources:
@@ -92,7 +95,9 @@ def _sources(records: list[Record], long: float) -> list[_Source]:
             source = sources[key] = _Source(sender, statement.tags)
         seconds = record.work + record.rest
         source.count += 1
-        source.long += int(seconds >= long)
+        if seconds >= long:
+            source.long += 1
+            source.long_seconds += seconds
         source.seconds += seconds
         if statement.writes or statement.spared:
             source.writing += seconds

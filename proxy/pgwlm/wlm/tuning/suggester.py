@@ -28,8 +28,8 @@ _PATIENCE: Final = 2  # sizes tried in one direction without a gain
 _INTERACTIVE_SLOTS_PER_CORE: Final = 4
 _PURPOSES: Final = {
     INTERACTIVE: "Senders whose statements are nearly all quick.",
-    REPORTS: "Senders whose statements are mostly long reads.",
-    LOADS: "Senders whose statements are mostly long writes.",
+    REPORTS: "Senders whose time goes to long reads.",
+    LOADS: "Senders whose time goes to long writes.",
     OTHER: "The default queue: new senders, and those whose work is mixed or can't be told apart.",
 }
 
