@@ -102,10 +102,11 @@ class WorkloadManager:
         if query.state == PARKED:
             del self.parked[query]
             lifecycle.resume(query, now)
-        if self.route(query, now) is None and query.rules.refusals and query.attempt == 0:
-            self.enforcer.refuse_if_due(query, now)
-        if query.verdict is not None:
-            return query.verdict
+        refusal = self.route(query, now)
+        if query.rules.refusals and query.attempt == 0:
+            refusal = self.enforcer.refuse_if_due(query, now)
+        if refusal is not None:
+            return refusal
         self.live[query] = None
         self.scheduler.arrive(query, now)
         if query.would_wait or query.state == WAITING:

@@ -66,7 +66,7 @@ class Enforcer:
         if rules.counts_queries and not query.stopping:
             budgets.charge(query, now)
 
-    def refuse_if_due(self, query: Query, now: float) -> None:
+    def refuse_if_due(self, query: Query, now: float) -> Verdict | None:
         """For a query that has yet to be sent. A refusal becomes its verdict."""
         for watch in query.rules.refusals:
             if query.verdict is None and refuses(watch, query, now):
@@ -74,6 +74,7 @@ class Enforcer:
                 self._journal.rule_fired(event, "refuse")
                 if not event.observed:
                     query.set_verdict(self._verdict(query, watch, event))
+        return query.verdict
 
     def apply_block(self, query: Query, now: float) -> None:
         """If its fingerprint is blocked, that becomes its verdict."""
