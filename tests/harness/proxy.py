@@ -11,12 +11,15 @@ from tests.harness.waiting import PATIENCE, wait_until
 
 _FAULT = re.compile("unhandled exception|Traceback")
 _OCCUPANCY = ("pgwlm_queue_running", "pgwlm_queue_waiting")
+# A gate holds slots with a lock, for as long as a test needs, and tests share the host's cores.
+_STEADY = {"PGWLM_RELIEVE_AFTER": "0", "PGWLM_CPU_PRIORITY": "false"}
 
 
 class Proxy(ProxyProcess, Endpoint):
     def __init__(self, cluster, upstream, policy, flags, **options):
         Endpoint.__init__(self, cluster)
-        ProxyProcess.__init__(self, upstream, policy, flags, **options)
+        env = _STEADY | (options.pop("env", None) or {})
+        ProxyProcess.__init__(self, upstream, policy, flags, env=env, **options)
         self._signalled_to_end = False
 
     def get(self, path, headers=None, data=None, method=None):

@@ -1,4 +1,4 @@
-"""--cpu-priority: the kernel's share for heavy statements."""
+"""CPU priority: the kernel's share for heavy statements."""
 
 import os
 import resource
@@ -20,6 +20,7 @@ query_concurrency = 2
 name = "q"
 query_concurrency = 2
 """
+BY_DEFAULT = {"PGWLM_CPU_PRIORITY": ""}
 CAP_SYS_NICE = 1 << 23
 CAPABILITIES = int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16)
 privileged = pytest.mark.skipif(not CAPABILITIES & CAP_SYS_NICE, reason="needs CAP_SYS_NICE")
@@ -35,7 +36,7 @@ def niceness(pid):
 @privileged
 def test_a_heavy_statement_yields_by_its_priority_until_it_ends(db, proxy, gate):
     db.role("bob")
-    p = proxy(POLICY, "--cpu-priority")
+    p = proxy(POLICY, env=BY_DEFAULT)
     p.wait_for_log("--cpu-priority is on")
     clients = [p.connect("alice"), p.connect("bob")]
     pids = [client.info.backend_pid for client in clients]
@@ -50,7 +51,7 @@ def test_a_heavy_statement_yields_by_its_priority_until_it_ends(db, proxy, gate)
 @privileged
 def test_workers_yield_too_and_turning_it_off_restores_them(db, proxy):
     db.execute("CREATE TABLE t AS SELECT generate_series(1, 10000) n")
-    p = proxy("cpu_priority = true\n" + POLICY)
+    p = proxy(POLICY, env=BY_DEFAULT)
     client = p.connect()
     client.execute(
         "SET parallel_setup_cost = 0; SET min_parallel_table_scan_size = 0;"
@@ -59,8 +60,8 @@ def test_workers_yield_too_and_turning_it_off_restores_them(db, proxy):
     background(client.execute, "SELECT count(pg_sleep(1)) FROM t")
     workers = "SELECT pid FROM pg_stat_activity WHERE leader_pid = %s"
     ((worker,),) = wait_until(lambda: db.rows(workers, [client.info.backend_pid]))
-    wait_until(lambda: niceness(worker) == {13})
-    assert p.reload(POLICY)
+    wait_until(lambda: niceness(worker) == {19})
+    assert p.reload("cpu_priority = false\n" + POLICY)
     wait_until(lambda: niceness(worker) == niceness(client.info.backend_pid) == {0})
 
 
@@ -69,7 +70,7 @@ def test_a_statement_that_others_wait_for_keeps_its_share(db, proxy, gate):
     client = proxy(POLICY, "--cpu-priority").connect()
     client.execute("SELECT pg_advisory_lock(1)")
     gate.hold(client)
-    wait_until(lambda: niceness(client.info.backend_pid) == {13})
+    wait_until(lambda: niceness(client.info.backend_pid) == {19})
     background(db.connect().execute, "SELECT pg_advisory_lock(1)")
     wait_until(lambda: niceness(client.info.backend_pid) == {0})
 

@@ -80,8 +80,8 @@ def test_plan_costs_are_calibrated_on_this_server():
     server.flood(2, "heavy", 2)
     slow_server = {"seconds": 1, "cost": 5000}
     jobs = [server.complete(f"table{number}", **slow_server) for number in range(12)]
-    assert jobs[0].used_lane
-    assert not jobs[-1].used_lane
+    assert jobs[0].starts[0] - jobs[0].query.arrived_at < 0.1
+    assert jobs[-1].starts[0] - jobs[-1].query.arrived_at > 0.1
 
 
 @SEEDS
@@ -125,7 +125,7 @@ def test_an_overrun_on_a_shared_login_leaves_proven_dashboards_their_lane(policy
     assert runs_on.query.holder is runs_on.query.home
     assert worst(stream(server, 2, "panel", length=0.03, gap=0.2)) < 0.1
     assert not server.complete("unproven", QUICK).used_lane
-    assert server.complete("someone_elses", QUICK, user="other").used_lane
+    assert server.complete("someone_elses", QUICK, user="other").response < 0.1
 
 
 @SEEDS
@@ -262,13 +262,76 @@ def test_a_stream_of_tiny_statements_does_not_starve_heavy_ones():
     assert len(server.complete("heavy", 1).starts) == 1
 
 
-def test_without_samples_a_queue_has_five_slots():
+def test_without_samples_only_what_is_known_to_be_heavy_waits():
     server = VirtualServer("short_query_queue = false")
+    server.complete("sampled", 3)
     server.sampling = False
     server.run(3)
-    jobs = [server.submit("heavy", 60) for _ in range(9)]
-    server.run(10)
-    assert sum(job.running for job in jobs) == 5
+    server.complete("slow", 3, cost=1)
+    heavy = [server.submit(name, 3) for name in ("sampled", "by_its_plan") for _ in range(4)]
+    others = [server.submit(name, 60, cost=1) for name in ("slow", "new") for _ in range(4)]
+    others.append(server.submit("sampled", 60, mid_work=True))
+    server.run(1)
+    assert sum(job.running for job in heavy) == 2
+    assert all(job.running for job in others)
+
+
+def test_a_flood_of_new_function_calls_gets_ever_fewer_tries_and_shuts_nobody_out():
+    server = VirtualServer()
+    practised = server.connect()
+    server.complete("panel", QUICK, times=3, on=practised)
+    calls = [server.submit(f"SELECT f{n}()", 600, cost=0.26, plain=False) for n in range(40)]
+    server.run(3)
+    assert 4 <= sum(job.running for job in calls) <= 8
+    for sql, traits in [
+        (UPDATE, {"cost": 8}),
+        ("lookup", {"cost": 8}),
+        ("CREATE TABLE t ()", {"cost": 0}),
+        ("SELECT quick()", {"cost": 0.26, "user": "other"}),
+        ("SELECT also_quick()", {"cost": 0.26, "on": practised}),
+    ]:
+        assert server.complete(sql, QUICK, **traits).response < 0.1
+
+
+def test_a_fingerprint_has_one_try_and_a_connection_that_proved_heavy_has_none():
+    server = VirtualServer()
+    proved_heavy = server.connect()
+    server.complete("SELECT f()", 5, on=proved_heavy)
+    server.flood(2, "heavy", 10, user="bi")
+    alike = [server.submit("SELECT g()", 10, f"u{n}", cost=0.26, plain=False) for n in range(5)]
+    again = server.submit("SELECT h()", 5, cost=0.26, on=proved_heavy)
+    server.run(2)
+    assert sum(job.running for job in alike) <= 3 and again.waiting
+
+
+def test_a_migration_keeps_its_pace_under_a_flood_on_its_own_login():
+    server, _ = flooded()
+    client = server.connect()
+    steps = [server.complete(f"CREATE TABLE t{n} ()", QUICK, cost=0, on=client) for n in range(99)]
+    assert worst(steps) <= 0.02
+
+
+def test_known_sleepers_start_at_once_on_a_full_server():
+    server, _ = flooded()
+    server.complete("poll", 1, processes=0, cost=0.01)
+    assert all(server.submit("poll", 1, processes=0).running for _ in range(500))
+
+
+def test_probes_that_were_tiny_do_not_let_the_full_runs_go_together():
+    server = VirtualServer(cores=1)
+    server.complete("probed", 0.001, times=5)
+    jobs = [server.submit("probed", 5) for _ in range(4)]
+    server.run(1.5)
+    assert sum(job.running for job in jobs) == 1
+    assert server.submit("probed", 5).waiting
+
+
+def test_heavy_work_keeps_half_of_a_server_that_tiny_statements_would_fill():
+    server = VirtualServer()
+    server.flood(8, UPDATE, 0.002)
+    heavy = server.flood(16, "heavy", 1)
+    server.run(5)
+    assert 7 <= sum(job.running for job in heavy) <= 9
 
 
 def test_under_memory_pressure_one_heavy_statement_runs():

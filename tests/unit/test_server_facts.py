@@ -1,12 +1,15 @@
 """Cores, memory pressure, role membership and metric sources, from what a server reports."""
 
+from random import Random
+
 import pytest
 
-from pgwlm.control.cpu_priority import nice_for
+from pgwlm.control.cpu_shares import Guarantee, Heavy, Usage, niceness
 from pgwlm.control.facts import Access
 from pgwlm.control.host import Host, describe_host
 from pgwlm.control.probe import AS_MONITOR, BY_FUNCTION
 from pgwlm.control.roles import memberships
+from pgwlm.control.size import CoreCounter, Reading
 from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.policy.model import METRICS, PRIORITIES, Policy, Predicate, Queue, Rule
 
@@ -73,5 +76,39 @@ def test_a_dead_rule_is_an_error_only_if_it_would_have_stopped_something():
     assert len(dead_rules(policy, sources, guards=False)) == 2
 
 
-def test_each_priority_has_a_nice_value_of_its_own():
-    assert [nice_for(value) for value in PRIORITIES.values()] == [19, 16, 13, 10, 7, 0]
+def test_the_cache_of_zfs_counts_as_available():
+    rows = [("/proc", "meminfo", "MemTotal: 1000 kB\nMemAvailable: 50 kB")]
+    arc = "c_min      4    10240\nsize       4    {}\ndata_size  4    999999"
+    assert not describe_host([*rows, ("/proc", "arcstats", arc.format(512_000))]).memory_pressure
+    assert describe_host([*rows, ("/proc", "arcstats", arc.format(20_480))]).memory_pressure
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 4, 8, 12, 48, 64])
+@pytest.mark.parametrize("first_guess", [1, 8, 100])
+def test_timing_finds_the_cores_when_the_load_follows_the_count(cores, first_guess):
+    counter, random, guess = CoreCounter(), Random(0), first_guess
+    found = []
+    for _ in range(60):
+        busy = guess + random.choice([0, 0, 1])
+        counter.add(Reading(busy, (busy // cores + 1) * random.uniform(0.85, 1.15)), guess)
+        guess = counter.cores or guess
+        found.append(guess)
+    assert all(abs(count - cores) <= cores // 8 for count in found[30:]), found
+
+
+def test_higher_priority_and_shorter_work_are_less_nice():
+    by_priority = niceness({name: Heavy(1, PRIORITIES[name]) for name in list(PRIORITIES)[:5]})
+    assert list(by_priority.values()) == [19, 16, 13, 10, 7]
+    by_length = niceness({seconds: Heavy(seconds, 1) for seconds in (0.1, 1, 1.5, 4)})
+    assert by_length == {0.1: 0, 1: 11, 1.5: 11, 4: 19}
+
+
+@pytest.mark.parametrize("rivals", [0, 1, 5])
+def test_a_niced_statement_keeps_half_of_what_it_would_have_had(rivals):
+    guarantee, direct, shares = Guarantee(), 1 / (1 + rivals), []
+    for _ in range(100):
+        share = direct if guarantee.is_owed("q") or not rivals else 0.01
+        guarantee.account({"q": Usage(0.1 * share, 0.1 * (1 - share))}, 0.1, 1)
+        shares.append(share)
+    assert sum(shares) / 100 >= direct / 2
+    assert guarantee.is_owed("next") == (rivals > 0)

@@ -34,6 +34,69 @@ def test_lock_holders_are_admitted_through_a_chain_and_one_at_a_time():
     server.check_books()
 
 
+def test_a_lock_holder_is_admitted_whatever_else_runs_over_a_limit():
+    server = VirtualServer(queue("q", 2))
+    holders = [server.connect(), server.connect()]
+    for holder, row in zip(holders, "ab", strict=True):
+        server.complete(WRITE, 0.01, on=holder, lock=row)
+    for row in "ab":
+        sleeper(server, WRITE, lock=row)
+    needed = [sleeper(server, WRITE, on=holder) for holder in holders]
+    server.run(0.1)
+    assert running(needed) == needed
+    needed[0].end()
+    assert sleeper(server, WRITE, on=holders[0]).running
+
+
+def test_a_queue_that_is_wholly_blocked_lets_others_in_and_at_most_doubles():
+    server = VirtualServer(queue("q", 3))
+    server.complete(WRITE, 0.01, on=server.connect(), lock="migration")
+    blocked = [sleeper(server, WRITE, lock="migration") for _ in range(20)]
+    needed = sleeper(server, "CREATE TABLE u ()", 0.5)
+    server.run(0.9)
+    assert (len(running(blocked)), needed.waiting) == (3, True)
+    server.run(0.4)
+    assert (len(running(blocked)), needed.running) == (3, True)
+    server.run(5)
+    assert len(running(blocked)) == 6
+    server.check_books()
+
+
+def test_a_foreign_table_that_loops_back_is_let_in():
+    server = VirtualServer(queue("q", 1))
+    outer, bystander = sleeper(server), sleeper(server)
+    client = server.connect()
+    client.identify("app", "postgres_fdw", False)
+    inner = sleeper(server, on=client)
+    server.manager.apply_blockers({}, server.now, {pid(outer)})
+    assert inner.running and bystander.waiting
+
+
+def test_without_samples_a_client_that_has_written_does_not_wait_for_long():
+    server = VirtualServer(queue("q", 1))
+    server.sampling = False
+    _, bystander, writer = sleeper(server), sleeper(server), sleeper(server, mid_work=True)
+    server.run(1.2)
+    assert writer.running and bystander.waiting
+
+
+def test_blocked_statements_do_not_fill_the_short_lane():
+    server = VirtualServer("short_query_queue = true\n" + queue("q", 1))
+    server.complete(WRITE, 0.01, on=server.connect(), lock="catalog")
+    sleeper(server)
+    for _ in range(6):
+        sleeper(server, "TABLE pg_class", lock="catalog")
+    assert server.complete("SELECT 1", 0.01).response < 0.2
+
+
+def test_a_read_that_hopped_for_being_slow_stays_out_of_the_short_lane():
+    hop = rule("query_execution_time > 0.1", "hop", "hop_to = 'q'")
+    server = VirtualServer("short_query_queue = true\n" + queue("a", 1, hop, "x") + queue("q", 1))
+    sleeper(server, WRITE, 3)
+    job = server.complete("slow", 2, cost=1, settings={"query_group": "x"})
+    assert (job.used_lane, len(job.starts)) == (False, 2)
+
+
 def test_a_client_in_mid_work_keeps_its_slot_for_a_moment():
     server = VirtualServer(queue("q", 1))
     cursor, waiter = sleeper(server, mid_work=True), sleeper(server, WRITE)

@@ -31,7 +31,8 @@ class Job(Owner):
         self.query = None
         self.starts = []
         self.used_lane = self.explained = self.restarting = False
-        self.faulty = self.crashed = self.stalled = False
+        self.faulty = self.crashed = self.stalled = self.stays_connected = False
+        self.lock = None  # it takes this first, and its client holds it until `unlock`
         self.notices = []
         self.verdict = self.ended_at = None
 
@@ -46,6 +47,17 @@ class Job(Owner):
     @property
     def response(self):
         return (self.ended_at or self.server.now) - self.query.arrived_at
+
+    @property
+    def blocker(self):
+        """The client whose lock it waits for. If that is free, it takes it."""
+        client = self.query.client
+        holder = self.server.locks.setdefault(self.lock, client) if self.lock else client
+        return None if holder is client else holder
+
+    @property
+    def runnable(self):
+        return 0 if self.blocker else self.processes
 
     def start(self, query):
         self._fail_if_faulty()
@@ -106,7 +118,8 @@ class Job(Owner):
             self.ended_at = server.now
             server.running.pop(self, None)
             server.manager.finish(self.query, outcome, server.now)
-            server.manager.disconnect(self.query.client, server.now)
+            if not self.stays_connected:
+                server.manager.disconnect(self.query.client, server.now)
             if self.then is not None:
                 self.then()
 
@@ -139,6 +152,7 @@ class VirtualServer:
         self.sampling = True
         self.running = {}
         self.later = []
+        self.locks = {}  # their holders, by name
         self.busy = []  # runnable processes, at each step
         self._flags = flags
         self._pids = itertools.count(1)
@@ -152,13 +166,26 @@ class VirtualServer:
         settings, policy = loaded(text, flags=self._flags)
         self.manager.reload(policy, settings, self.now)
 
-    def submit(self, name, seconds, user="app", settings=None, mid_work=False, **traits):
-        """`name` is a table to read, and so a fingerprint; or else whole SQL."""
+    def connect(self, user="app"):
+        client = Client(Owner(), next(self._pids), user, "test", "")
+        self.manager.connect(client)
+        return client
+
+    def unlock(self, client):
+        self.locks = {name: holder for name, holder in self.locks.items() if holder is not client}
+
+    def submit(
+        self, name, seconds, user="app", settings=None, mid_work=False, on=None, lock=None, **traits
+    ):
+        """`name` is a table to read, and so a fingerprint; or else whole SQL. `on` is a client."""
         job = Job(self, seconds, **traits)
-        client = Client(job, next(self._pids), user, "test", "")
+        job.stays_connected, job.lock = on is not None, lock
+        client = on or Client(job, next(self._pids), user, "test", "")
+        client.owner = job
         client.set_settings(settings or {})
         client.set_mid_work(mid_work)
-        self.manager.connect(client)
+        if on is None:
+            self.manager.connect(client)
         text = (name if " " in name else f"SELECT * FROM {name}").encode()
         job.query = Query(client, classify(text), text, self.now)
         job.send()
@@ -196,10 +223,10 @@ class VirtualServer:
     def step(self):
         self.now += STEP
         self._steps += 1
-        runnable = sum(job.processes for job in self.running)
+        runnable = sum(job.runnable for job in self.running)
         self.busy.append(runnable)
         share = min(1, self.cores / max(1, runnable))
-        for job in list(self.running):
+        for job in [job for job in self.running if not job.blocker]:
             job.left -= STEP * (share if job.processes else 1)
             if job.left <= 1e-9:
                 job.end()
@@ -208,9 +235,13 @@ class VirtualServer:
             action()
         self.manager.tick(self.now)
         if self.sampling and self._steps % 5 == 0:
+            blocked = [job for job in self.running if job.blocker]
+            blockers = {job.query.client.pid: (job.blocker.pid,) for job in blocked}
+            self.manager.locks.watch_until(self.now + 2)
+            self.manager.apply_blockers(blockers, self.now)
             for job in [job for job in self.running if self.now - job.query.since >= 0.02]:
                 query = job.query
-                self.manager.apply_sample(query, query.attempt, {}, float(job.processes), self.now)
+                self.manager.apply_sample(query, query.attempt, {}, float(job.runnable), self.now)
             self.manager.sampled(self.now)
 
     def check_books(self):
@@ -240,7 +271,11 @@ class VirtualServer:
         in_lane = [query.running for query in running if query.holder is manager.lane]
         assert scheduler.grants.guesses_in_lane == sum(ticket.guessed for ticket in in_lane)
         shortcuts = sum(ticket_of(query).shortcut is not None for query in waiting)
-        assert lane.waiting() + room.overtaking.size == shortcuts
+        sorts = room.tries.sorts.values()
+        tries = sum(sort.line.size for sort in sorts)
+        assert lane.waiting() + room.overtaking.size + tries == shortcuts
+        assert sum(sort.busy for sort in sorts) == len(room.tries.busy)
+        assert set(room.tries.busy) <= set(running)
         assert room.auto_line.size == sum(query.home.auto for query in waiting)
         assert {query for each in room.by_profile.values() for query in each} <= set(waiting)
         assert running or scheduler.grants.memory.lent == 0

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import time
 from collections.abc import Collection, Mapping
@@ -12,15 +11,15 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from pgwlm.control.channel import Channel
+from pgwlm.control.cpu_shares import NICEST, Guarantee, Heavy, Usage, niceness
+from pgwlm.control.host import Host, describe_host
+from pgwlm.wlm.auto.predictor import BRIEF_SECONDS, Predictor
 from pgwlm.wlm.query import Query
-from pgwlm.wlm.ticket import RUNNING
+from pgwlm.wlm.queues.priority import CRITICAL
 
 log = logging.getLogger(__name__)
 
-HEAVY_AFTER: Final = 0.1
-_NORMAL_NICE: Final = 13
-_NICE_PER_DOUBLING: Final = 3  # the kernel's weight grows by a quarter for each step
-_NICEST: Final = 19
+_ACCOUNTING_SECONDS: Final = 0.1
 _CLOCK_SLACK: Final = 1.0
 _AUTOGROUP_PAUSE: Final = 0.1  # without CAP_SYS_ADMIN, the kernel takes one change in this time
 _MOST_TRIES: Final = 30
@@ -28,12 +27,6 @@ _MOST_TRIES: Final = 30
 _OWN_AGE: Final = """
     SELECT date_part('epoch', clock_timestamp() - backend_start)
     FROM pg_stat_get_activity(pg_backend_pid())"""
-
-
-def nice_for(priority: float) -> int:
-    """How much nicer a heavy statement is made. Twice the priority gets twice the CPU."""
-    steps = _NORMAL_NICE - _NICE_PER_DOUBLING * math.log2(priority) if priority > 0 else _NICEST
-    return min(_NICEST, max(0, round(steps)))
 
 
 class _Process(NamedTuple):
@@ -54,6 +47,14 @@ def _find(pid: int) -> _Process | None:
     name, _, rest = stat.partition(" (")[2].rpartition(") ")
     fields = rest.split()
     return _Process(pid, name, int(fields[1]), int(fields[3]), int(fields[19]))
+
+
+def _usage(pid: int) -> Usage:
+    try:
+        ran, waited, _ = Path(f"/proc/{pid}/schedstat").read_bytes().split()
+    except OSError:
+        return Usage(0.0, 0.0)
+    return Usage(int(ran) / 1e9, int(waited) / 1e9)
 
 
 def _autogroup(process: _Process) -> Path | None:
@@ -80,23 +81,46 @@ class _Reniced:
         if _find(self.process.pid) != self.process:
             raise ProcessLookupError
         self.steps = None
-        os.setpriority(os.PRIO_PROCESS, self.process.pid, min(_NICEST, self.own_nice + steps))
+        os.setpriority(os.PRIO_PROCESS, self.process.pid, min(NICEST, self.own_nice + steps))
         if group := _autogroup(self.process):
-            group.write_text(str(min(_NICEST, self.group_nice + steps)), "ascii")
+            group.write_text(str(min(NICEST, self.group_nice + steps)), "ascii")
         self.steps = steps
 
 
 class CpuPriority:
-    def __init__(self) -> None:
+    def __init__(self, predictor: Predictor) -> None:
+        self.verdict = "is off"
+        self._predictor = predictor
         self._postmaster: int | None = None
         self._reniced: dict[int, _Reniced] = {}
-        self._verdict = ""
+        self._guarantee = Guarantee[Query]()
+        self._usage: dict[int, Usage] = {}
+        self._accounted_at = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self._reniced)
 
-    async def attach(self, channel: Channel) -> None:
+    @property
+    def attached(self) -> bool:
+        return self._postmaster is not None
+
+    def read_host(self) -> Host:
+        """The server's cores, from here. Timing can't count them, since niced work gives way."""
+        try:
+            cpus = ",".join(map(str, os.sched_getaffinity(self._postmaster or 0)))
+            group = Path(f"/proc/{self._postmaster}/cgroup").read_text("utf-8").rpartition(":")[2]
+        except OSError:
+            return Host()
+        rows = [("/proc", "cpus", cpus)]
+        for limit in [
+            each / "cpu.max" for each in Path(f"/sys/fs/cgroup{group.strip()}/_").parents
+        ]:
+            with suppress(OSError):
+                rows.append((str(limit.parent), limit.name, limit.read_text("ascii")))
+        return describe_host(rows)
+
+    async def attach(self, channel: Channel, asked_for: bool) -> None:
         """Find the server among this host's processes, and try renicing the control backend."""
         ((age,),) = await channel.fetch(_OWN_AGE)
         self.detach()
@@ -114,26 +138,40 @@ class CpuPriority:
         else:
             obstacle, self._postmaster = "", process.parent
         verdict = f"has no effect: {obstacle}." if obstacle else "is on"
-        if verdict != self._verdict:
-            self._verdict = verdict
-            log.log(logging.WARNING if obstacle else logging.INFO, "--cpu-priority %s", verdict)
+        if verdict != self.verdict:
+            self.verdict = verdict
+            level = logging.WARNING if obstacle and asked_for else logging.INFO
+            log.log(level, "--cpu-priority %s", verdict)
 
     def detach(self) -> None:
         self._postmaster = None
 
+    def turn_off(self) -> None:
+        self.verdict = "is off"
+
     def adjust(
-        self, processes: Mapping[Query, Collection[int]], needed: Collection[int], now: float
+        self,
+        processes: Mapping[Query, Collection[int]],
+        needed: Collection[int],
+        cores: int,
+        now: float,
     ) -> None:
         """Renice each heavy statement's processes, and restore all others.
 
         A backend in `needed` is left alone, because slowing it would slow those that wait for it.
         """
+        heavy = {
+            query: Heavy(seconds, query.priority)
+            for query in processes
+            if self.attached and (seconds := self._length(query, now)) >= BRIEF_SECONDS
+        }
+        if now >= self._accounted_at + _ACCOUNTING_SECONDS:
+            self._account({query: processes[query] for query in heavy}, cores, now)
         wanted = {
-            pid: nice_for(query.priority)
-            for query, pids in processes.items()
-            if self._postmaster is not None and _is_heavy(query, now)
-            if query.client.pid not in needed
-            for pid in pids
+            pid: steps
+            for query, steps in niceness(heavy).items()
+            if query.client.pid not in needed and not self._guarantee.is_owed(query)
+            for pid in processes[query]
         }
         for pid in [pid for pid in self._reniced if pid not in wanted]:
             self._shift(pid, 0)
@@ -142,10 +180,32 @@ class CpuPriority:
 
     async def restore_all(self) -> None:
         for _ in range(_MOST_TRIES):
-            self.adjust({}, (), time.monotonic())
+            self.adjust({}, (), 1, time.monotonic())
             if not self._reniced:
                 return
             await asyncio.sleep(_AUTOGROUP_PAUSE)
+
+    def _length(self, query: Query, now: float) -> float:
+        """0 for a statement that is never made nicer."""
+        predictor = self._predictor
+        if query.home.observe or query.priority >= CRITICAL or predictor.profile(query).sleeps:
+            return 0.0
+        return max(
+            0.0 if predictor.is_unknown(query) else predictor.seconds(query), now - query.since
+        )
+
+    def _account(self, processes: Mapping[Query, Collection[int]], cores: int, now: float) -> None:
+        before = self._usage
+        self._usage = {pid: _usage(pid) for pids in processes.values() for pid in pids}
+        used = {}
+        for query, pids in processes.items():
+            pairs = [(self._usage[pid], before[pid]) for pid in pids if pid in before]
+            used[query] = Usage(
+                sum(max(0.0, new.ran - old.ran) for new, old in pairs),
+                sum(max(0.0, new.waited - old.waited) for new, old in pairs),
+            )
+        self._guarantee.account(used, now - self._accounted_at, cores)
+        self._accounted_at = now
 
     def _shift(self, pid: int, steps: int) -> None:
         reniced = self._reniced.get(pid)
@@ -164,14 +224,6 @@ class CpuPriority:
             steps = 0
         if steps == 0:
             self._reniced.pop(pid, None)
-
-
-def _is_heavy(query: Query, now: float) -> bool:
-    if query.state != RUNNING or query.home.observe:
-        return False
-    profile = query.profile
-    expected = profile is not None and profile.runs > 0 and profile.typical >= HEAVY_AFTER
-    return expected or now - query.since >= HEAVY_AFTER
 
 
 def _is_backend(process: _Process, age: float) -> bool:

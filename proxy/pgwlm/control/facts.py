@@ -30,6 +30,11 @@ _FACTS: Final = """
               AND pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = 'wlm'))"""
 
 
+class Size(NamedTuple):
+    cores: int
+    source: str
+
+
 class Facts(NamedTuple):
     started: datetime  # tells one server from another
     standby: bool
@@ -44,8 +49,15 @@ class Facts(NamedTuple):
     may_signal: bool
     has_probe: bool
 
-    def cores(self, stated: int | None, seen: int | None) -> int:
-        return stated or seen or max(1, self.max_parallel_workers)
+    def size(self, stated: int | None, seen: int | None, timed: int | None = None) -> Size:
+        if stated:
+            return Size(stated, "set by --cores")
+        if seen:
+            return Size(seen, "read from the server's /proc")
+        if timed:
+            return Size(timed, "measured by timing the server under load")
+        guess = "guessed from max_parallel_workers, until the server can be timed under load"
+        return Size(max(1, self.max_parallel_workers), guess)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Final, NamedTuple
 
 SCARCE_MEMORY: Final = 0.1  # as a share of the machine's memory, or of a control group's limit
+SHORT_OF_MEMORY: Final = (
+    "the server has less than a tenth of its memory available, so automatic queues run one heavy"
+    " statement at a time. Set memory_guard = false if that memory is only a cache."
+)
 
 
 class Host(NamedTuple):
@@ -36,7 +40,12 @@ def _cores(files: Mapping[str, str]) -> int | None:
 def _free_share(files: Mapping[str, str]) -> float:
     if "meminfo" in files:
         machine = _numbers(files["meminfo"])
-        return machine["MemAvailable"] / machine["MemTotal"] if "MemAvailable" in machine else 1.0
+        if "MemAvailable" not in machine:
+            return 1.0
+        # ZFS's cache fills the memory and gives it back on demand, yet doesn't count as available.
+        arc = dict(re.findall(r"(?m)^(size|c_min) +\d+ +(\d+)", files.get("arcstats", "")))
+        spare = max(0, int(arc.get("size", 0)) - int(arc.get("c_min", 0))) // 1024
+        return (machine["MemAvailable"] + spare) / machine["MemTotal"]
     limit = files.get("memory.max") or files.get("memory.limit_in_bytes", "")
     used = files.get("memory.current") or files.get("memory.usage_in_bytes", "")
     if not (limit.isdigit() and used.isdigit() and int(limit)):

@@ -14,11 +14,12 @@ import asyncpg
 from pgwlm.control.channel import Channel
 from pgwlm.control.connect import FAILURES, connect
 from pgwlm.control.cpu_priority import CpuPriority
-from pgwlm.control.facts import Facts, find_access, read_facts
-from pgwlm.control.host import Host
+from pgwlm.control.facts import Facts, Size, find_access, read_facts
+from pgwlm.control.host import SHORT_OF_MEMORY, Host
 from pgwlm.control.reconnect import reconnecting
 from pgwlm.control.roles import RoleWatcher
 from pgwlm.control.sampler import FAST_INTERVAL, Sampler
+from pgwlm.control.size import CoreCounter
 from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.control.survey import missing_privileges
 from pgwlm.policy.model import METRICS, Policy
@@ -39,6 +40,10 @@ _STANDBY: Final = (
     "the upstream is a standby, so clients can only read, no history is stored and /readyz fails."
     " Name the primary, or list all hosts. If you mean it, add target_session_attrs=any to the URL."
 )
+_UNSAMPLED: Final = (
+    "statements can't be sampled, so automatic queues go by predictions alone, and hold back only"
+    " statements that are known to be heavy."
+)
 _TERMINATE: Final = "SELECT pg_terminate_backend($1)"
 _AWAITS_STANDBY: Final = "SELECT wait_event = 'SyncRep' FROM pg_stat_get_activity($1)"
 
@@ -54,7 +59,9 @@ class Monitor:
         self._settings = settings
         self._manager = manager
         self._sampler = Sampler(manager, self._is_here)
-        self._cpu_priority = CpuPriority()
+        self._cpu_priority = CpuPriority(manager.scheduler.predictor)
+        self._counter = CoreCounter()
+        self._size: Size | None = None
         self._channel: Channel | None = None
         self._facts: Facts | None = None
         self._host = Host()
@@ -77,6 +84,24 @@ class Monitor:
     @property
     def cores(self) -> int:
         return self._sampler.cores
+
+    @property
+    def cores_source(self) -> str:
+        return self._size.source if self._size else "not known yet"
+
+    @property
+    def cpu_priority(self) -> str:
+        return self._cpu_priority.verdict
+
+    @property
+    def throttles(self) -> list[str]:
+        """Each state that changes how much automatic queues let run."""
+        scheduler = self._manager.scheduler
+        states = {
+            SHORT_OF_MEMORY: scheduler.capacity.memory_pressure,
+            _UNSAMPLED: scheduler.predictor.blind,
+        }
+        return [text for text, holds in states.items() if holds and scheduler.auto_queues]
 
     @property
     def server_version(self) -> int | None:
@@ -178,9 +203,11 @@ class Monitor:
             facts = await read_facts(channel)
             roles = RoleWatcher(facts.version)
             await self._learn(channel, facts)
+            if self._settings.cpu_priority is False:
+                self._cpu_priority.turn_off()
+            else:
+                await self._cpu_priority.attach(channel, bool(self._settings.cpu_priority))
             await self._refresh(channel, roles)
-            if self._settings.cpu_priority:
-                await self._cpu_priority.attach(channel)
             self._channel, self.connected = channel, True
             connected()
             self._contacted.set()
@@ -190,6 +217,7 @@ class Monitor:
             while True:
                 interval = self._settings.sample_interval
                 await self._sampler.sample_if_due(channel, interval)
+                await self._count_cores(channel)
                 if time.monotonic() - refreshed_at >= REFRESH_INTERVAL:
                     await self._refresh(channel, roles)
                     refreshed_at = time.monotonic()
@@ -197,8 +225,17 @@ class Monitor:
         finally:
             channel.close()
 
+    async def _count_cores(self, channel: Channel) -> None:
+        known = self._settings.cores or self._host.cores
+        wanted = self._manager.scheduler.auto_queues and not known
+        now = time.monotonic()
+        if wanted and self._counter.is_due(self._sampler.computing, self.cores, now):
+            await self._counter.read(channel, self.cores, now)
+
     async def _learn(self, channel: Channel, facts: Facts) -> None:
         access = await find_access(channel, facts)
+        if self._facts is not None and self._facts.started != facts.started:
+            self._counter = CoreCounter()
         self._facts, self._sampler.access = facts, access
         self._manager.reads_are_measured = access.reads
         self._host, self._host_read_at = Host(), -math.inf
@@ -217,7 +254,12 @@ class Monitor:
         quiet = not manager.live and not self._host.memory_pressure
         if probe is not None and (not quiet or now - self._host_read_at >= _QUIET_HOST_INTERVAL):
             self._host, self._host_read_at = await probe.read_host(channel), now
-        self._sampler.cores = facts.cores(self._settings.cores, self._host.cores)
+        if self._host.cores is None and self._cpu_priority.attached:
+            self._host = self._cpu_priority.read_host()
+        size = facts.size(self._settings.cores, self._host.cores, self._counter.cores)
+        if size != self._size:
+            log.info("the server's cores: %d, %s", *size)
+        self._size, self._sampler.cores = size, size.cores
         self.memory_pressure = self._host.memory_pressure
         manager.set_server(self.cores, self.memory_pressure)
         memberships = await roles.changes(channel)
@@ -225,6 +267,7 @@ class Monitor:
             manager.set_roles(memberships)
         warnings = missing_privileges(facts) + self.problems(manager.policy)
         warnings += dead_rules(manager.policy, self.sources, guards=False)
+        warnings += [text for text in self.throttles if text is SHORT_OF_MEMORY]
         warnings += [_STANDBY] if self.unwanted_standby else []
         for warning in warnings:
             if warning not in self._warned:
@@ -247,14 +290,14 @@ class Monitor:
         tidied_at = time.monotonic()
         while True:
             now = time.monotonic()
-            if self._settings.cpu_priority or cpu_priority.busy:
-                cpu_priority.adjust(self._running_here(), sampler.lock_holders, now)
+            if cpu_priority.attached or cpu_priority.busy:
+                cpu_priority.adjust(self._running_here(), sampler.lock_holders, self.cores, now)
             if now - tidied_at >= REFRESH_INTERVAL:
                 tidied_at = now
                 sampler.forget_ended()
                 self._count_unmeasured(now)
-            renicing = self._settings.cpu_priority or cpu_priority.busy
-            await asyncio.sleep(_RENICE_INTERVAL if renicing else REFRESH_INTERVAL)
+            pause = FAST_INTERVAL if cpu_priority.attached else REFRESH_INTERVAL
+            await asyncio.sleep(_RENICE_INTERVAL if cpu_priority.busy else pause)
 
     def _running_here(self) -> dict[Query, tuple[int, ...]]:
         """Each with its processes. Until it is sampled, only its own backend is known."""

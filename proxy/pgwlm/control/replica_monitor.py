@@ -50,7 +50,7 @@ async def _watch(manager: WorkloadManager, replica: Replica, connected: Callable
         sampler = Sampler(manager, lambda _client: True, replica.url)
         facts = await read_facts(channel)
         sampler.access = await find_access(channel, facts)
-        sampler.cores = facts.cores(manager.settings.cores, None)
+        sampler.cores = facts.size(manager.settings.cores, None).cores
         sources = metric_sources(sampler.access)
         if obstacle := await _obstacle(channel, manager.settings.upstream):
             log.warning(

@@ -41,6 +41,7 @@ _ACTIVITY: Final = f"""
            CASE WHEN backend_type IS NULL THEN {Doing.HIDDEN}
                 WHEN wait_event IS NULL THEN {Doing.COMPUTING}
                 WHEN wait_event_type = 'Lock' OR wait_event = 'SafeSnapshot' THEN {Doing.BLOCKED}
+                WHEN wait_event_type = 'Extension' THEN {Doing.CALLING}
                 WHEN wait_event_type NOT IN ('IO', 'LWLock') THEN {Doing.RESTING}
                 WHEN upper(wait_event) IN ('WALWRITE', 'WALSYNC') THEN {Doing.RESTING}
                 WHEN wait_event ILIKE 'BufFile%'
@@ -115,6 +116,7 @@ class Sampler:
         self._replica = replica
         self.access = Access()
         self.cores = 1
+        self.computing = 0  # backends, as of the last round
         self.rounds = 0
         self.seconds = 0.0
         self.processes: dict[Query, tuple[int, ...]] = {}  # as of the last round
@@ -122,13 +124,17 @@ class Sampler:
         self._manager = manager
         self._is_here = is_here
         self._backends: dict[Client, _Backend] = {}
+        self._saw_waits = False
         self._last_full = -NEVER
         self._last_any = -NEVER
 
     async def sample_if_due(self, channel: Channel, interval: float) -> None:
         manager, now = self._manager, time.monotonic()
         since_full = now - self._last_full
-        hurried = manager.wants_fast_samples() and not self._replica
+        suspicious = not self._replica and manager.locks.is_suspicious()
+        hurried = suspicious or (manager.wants_fast_samples() and not self._replica)
+        if not self._replica:
+            manager.locks.watch_until(now + manager.enforcer.sample_lifetime)
         if since_full < interval / _MOST_ROUNDS_PER_INTERVAL and not hurried:
             return
         ages = {
@@ -146,11 +152,12 @@ class Sampler:
             self._last_full = now
             idle = self._idle_in_transaction()
             if grown or idle:
-                await self._sample(channel, grown, idle, full=True)
+                await self._sample(channel, grown, idle, full=True, locks=True)
             else:
-                self._note_blockers({}, now)
+                self.computing = 0
+                self._note_blockers({}, set(), now)
         elif hurried and ages and now - self._last_any >= fast_period:
-            await self._sample(channel, list(ages), {}, full=False)
+            await self._sample(channel, list(ages), {}, full=False, locks=suspicious)
         if self.access.activity and not self._replica:
             manager.sampled(time.monotonic())
 
@@ -181,13 +188,19 @@ class Sampler:
         }
 
     async def _sample(
-        self, channel: Channel, queries: list[Query], idle: dict[Client, Query], full: bool
+        self,
+        channel: Channel,
+        queries: list[Query],
+        idle: dict[Client, Query],
+        full: bool,
+        locks: bool,
     ) -> None:
         began = self._last_any = time.monotonic()
         asked = [(query, query.attempt, _restarts(query)) for query in queries]
         found = await self._read_activity(channel)
+        if locks:
+            await self._read_blockers(channel, found, full)
         if full:
-            await self._read_blockers(channel, found)
             await self._read_usage(channel, found, [query.backend_pid() for query in queries])
         now = time.monotonic()
         for query, attempt, restarts in asked:
@@ -209,10 +222,11 @@ class Sampler:
             computing += code == Doing.COMPUTING
             if idle_for is not None:
                 found.idle_for[pid] = idle_for
+        self.computing = computing
         found.cpu_share = min(1.0, self.cores / max(1, computing))
         return found
 
-    async def _read_blockers(self, channel: Channel, found: _Round) -> None:
+    async def _read_blockers(self, channel: Channel, found: _Round, full: bool) -> None:
         clients = self._manager.clients
         suspects = [
             leader
@@ -222,18 +236,22 @@ class Sampler:
         ]
         rows = await channel.fetch(_BLOCKERS, suspects) if suspects else []
         blockers = {pid: tuple(pids) for pid, pids in rows if pids}
-        if blockers and not self._replica:
+        if blockers and full and not self._replica:
             heads, own = lock_heads(blockers), [pid for pid in blockers if pid in clients]
             holders = await read_holders(channel, own, blockers, heads)
             self._manager.delays.see_locks(heads, holders)
-        self._note_blockers(blockers, time.monotonic())
+        calling = {pid for pid, group in found.groups.items() if group.get(pid) is Doing.CALLING}
+        self._note_blockers(blockers, calling & clients.keys(), time.monotonic())
         if not blockers or "blocking_count" in self._manager.metrics_in_use():
             found.blocked_behind = count_blocked(blockers)
 
-    def _note_blockers(self, blockers: dict[int, tuple[int, ...]], now: float) -> None:
-        if (blockers or self.lock_holders) and not self._replica:
+    def _note_blockers(
+        self, blockers: dict[int, tuple[int, ...]], calling: set[int], now: float
+    ) -> None:
+        if (blockers or calling or self._saw_waits) and not self._replica:
+            self._saw_waits = bool(blockers or calling)
             self.lock_holders = frozenset().union(*blockers.values())
-            self._manager.apply_blockers(blockers, now)
+            self._manager.apply_blockers(blockers, now, calling)
 
     async def _read_usage(self, channel: Channel, found: _Round, leaders: list[int]) -> None:
         access = self.access

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pgwlm.control.channel import Channel
 from pgwlm.control.facts import Facts, find_access, read_facts
-from pgwlm.control.host import Host
+from pgwlm.control.host import SHORT_OF_MEMORY, Host
 from pgwlm.control.roles import RoleWatcher
 from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.control.store.harm import neighbours
@@ -16,12 +16,13 @@ from pgwlm.wlm.queues.selectors import Names
 class Survey:
     server_version: int
     cores: int
+    cores_source: str
     sources: dict[str, str]
     problems: list[str]
     warnings: list[str]
 
 
-async def survey(url: str, policy: Policy) -> Survey:
+async def survey(url: str, policy: Policy, cores: int | None = None) -> Survey:
     channel = await Channel.open(url)
     try:
         facts = await read_facts(channel)
@@ -33,9 +34,10 @@ async def survey(url: str, policy: Policy) -> Survey:
         channel.close()
     sources = metric_sources(access)
     warnings = missing_privileges(facts) + dead_rules(policy, sources, guards=False)
+    warnings += [SHORT_OF_MEMORY] if host.memory_pressure else []
     return Survey(
         facts.version,
-        facts.cores(None, host.cores),
+        *facts.size(cores, host.cores),
         sources,
         dead_rules(policy, sources, guards=True),
         harms + warnings + missing_groups(policy, frozenset(roles)),

@@ -116,6 +116,8 @@ SETTING_KEYS: Final[Keys] = {
     "cores": values.whole(1),
     "observe": values.boolean,
     "cpu_priority": values.boolean,
+    "memory_guard": values.boolean,
+    "relieve_after": values.seconds,
     "sample_interval": values.at_least(values.seconds, "10ms"),
     "wait_notice_after": values.seconds,
     "cancel_grace": values.at_least(values.seconds, "10ms"),

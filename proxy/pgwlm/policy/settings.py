@@ -46,7 +46,9 @@ class Settings:
     memory: int | None = None
     cores: int | None = None
     observe: bool = False
-    cpu_priority: bool = False
+    cpu_priority: bool | None = None  # None: wherever it can work
+    memory_guard: bool = True
+    relieve_after: float = 1.0  # 0 for never
     sample_interval: float = 0.5
     wait_notice_after: float = 5.0  # 0 for never
     cancel_grace: float = 3.0

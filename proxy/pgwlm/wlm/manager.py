@@ -14,7 +14,7 @@ from pgwlm.policy.model import Policy
 from pgwlm.policy.settings import Settings
 from pgwlm.wire.messages import TOO_MANY_CONNECTIONS
 from pgwlm.wlm import lifecycle
-from pgwlm.wlm.admission import eviction
+from pgwlm.wlm.admission import eviction, sharing
 from pgwlm.wlm.admission.locks import Locks
 from pgwlm.wlm.admission.scaling import Scaling
 from pgwlm.wlm.admission.scheduler import Scheduler
@@ -111,6 +111,8 @@ class WorkloadManager:
         self.scheduler.arrive(query, now)
         if query.would_wait or query.state == WAITING:
             self._apply_max_waiting(query, now)
+        if query.state == WAITING and query.verdict is None:
+            self.locks.arrived(query, now)
         self._begin(query, now)
         refusal = query.verdict
         self.deliver()
@@ -248,6 +250,7 @@ class WorkloadManager:
         for client in [client for client, until in scheduler.keeping.items() if until <= now]:
             scheduler.drop_kept_slot(client, now)
         if now >= self._housekeeping_due:
+            passed = now - self._housekeeping_due + HOUSEKEEPING_SECONDS
             self._housekeeping_due = now + HOUSEKEEPING_SECONDS
             if self.journal.recording:
                 self.delays.look(now)
@@ -259,10 +262,14 @@ class WorkloadManager:
                     self._charge(query, now)
                     if query.rules.watches_budgets:
                         query.review_by(now)
+            scheduler.set_blind(now > scheduler.capacity.fresh_until)
             eviction.end_overruns(scheduler, now)
             eviction.make_room(scheduler, now)
             scheduler.dispatch(self.lane, now)
             self._dispatch_automatic(now)
+            if scheduler.auto_queues:
+                sharing.share_out(scheduler, self.live, passed, now)
+            self.locks.admit_unwatched(now)
         self.deliver()
 
     def apply_sample(
@@ -284,13 +291,18 @@ class WorkloadManager:
             last_query.run.set_sample(measured, now)
             self.enforcer.apply_rules(last_query, now)
 
-    def apply_blockers(self, blockers: dict[int, tuple[int, ...]], now: float) -> None:
-        self.locks.see(blockers, now)
+    def apply_blockers(
+        self, blockers: dict[int, tuple[int, ...]], now: float, calling: set[int] | None = None
+    ) -> None:
+        """`calling` has the backends that wait for a connection of their own making."""
+        self.locks.see(blockers, calling or set(), now)
         self.deliver()
 
     def sampled(self, now: float) -> None:
         self.scheduler.capacity.fresh_until = now + self.enforcer.sample_lifetime
         self.scheduler.predictor.crowding = self.scheduler.capacity.crowding()
+        self.scheduler.set_blind(False)
+        eviction.end_overruns(self.scheduler, now)
         self._dispatch_automatic(now)
         self.deliver()
 
@@ -306,7 +318,7 @@ class WorkloadManager:
 
     def set_server(self, cores: int, memory_pressure: bool) -> None:
         self.scheduler.capacity.cores = max(1, self.settings.cores or cores)
-        self.scheduler.capacity.memory_pressure = memory_pressure
+        self.scheduler.capacity.memory_pressure = memory_pressure and self.settings.memory_guard
 
     def set_roles(self, roles: dict[str, frozenset[str]]) -> None:
         self.routing.roles = roles
@@ -395,6 +407,7 @@ class WorkloadManager:
         self.enforcer.configure(self.queues, settings)
         self.scheduler.configure(policy, list(self.queues.values()), settings.memory or 0)
         self.scheduler.capacity.cores = settings.cores or self.scheduler.capacity.cores
+        self.locks.patience = settings.relieve_after
         self.scaling.configure(settings.replica, policy.max_concurrency_scaling_clusters)
         if self.limits_changed is not None:
             self.limits_changed()
@@ -520,4 +533,4 @@ class WorkloadManager:
         self.scheduler.dispatch_automatic(now)
         for queue in self.scheduler.auto_queues:
             if queue.limit == NO_LIMIT:
-                queue.show_slots(self.scheduler.capacity.slots(queue.in_use, now))
+                queue.show_slots(self.scheduler.capacity.slots(queue.in_use))

@@ -1,9 +1,16 @@
-"""What recent runs say about a fingerprint. `auto.predictor` keeps it up to date."""
+"""What recent runs say about a fingerprint or a connection. `auto.predictor` keeps both."""
 
 from typing import Final
 
 UNKNOWN_SECONDS: Final = 0.5
 PROVEN_AFTER: Final = 3  # runs
+
+
+class ConnectionRecord:
+    def __init__(self) -> None:
+        self.heavy_seconds = 0.0  # what its last statement took, if that proved heavy
+        self.quick = 0  # statements since then
+        self.quick_and_new = 0  # those of them that were tiny, and the first of their fingerprint
 
 
 class Profile:
@@ -22,6 +29,8 @@ class Profile:
         self.overrunning = 0
 
         self.processes = 1.0  # how many it keeps runnable
+        self.awake = 1.0  # the share of samples in which it had any
+        self.sleeps = False
         self.samples = 0
         self.doublings = 0  # of its memory budget
         self.runs_unspilled = 0

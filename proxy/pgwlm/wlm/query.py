@@ -11,7 +11,7 @@ from mypy_extensions import mypyc_attr
 
 from pgwlm.sql.statement import UNRESOLVED, Statement
 from pgwlm.wlm.cause import Causes
-from pgwlm.wlm.profile import Profile
+from pgwlm.wlm.profile import ConnectionRecord, Profile
 from pgwlm.wlm.queues.queue import Grant, QueueState
 from pgwlm.wlm.queues.router import UNROUTED, Route, Routes
 from pgwlm.wlm.queues.rule_set import NEVER, NO_MARK, RuleSet
@@ -106,7 +106,8 @@ class Client:
         self.query: Query | None = None  # its current statement, or its last
         self.counted_in: QueueState | None = None  # whose max_connections it counts against
         self.kept: Grant | None = None  # a slot that it keeps between two statements
-        self.kept_in_a_row = 0
+        self.kept_since = 0.0
+        self.record = ConnectionRecord()
 
     def identify(self, user: str, application_name: str, superuser: bool) -> None:
         if user != self.user:

@@ -34,7 +34,8 @@ class Running(Ticket):
 
         self.grant: Grant | None = None  # None if it is supervised, or has lent its slots out
         self.passed = False  # it was let past its automatic queue's line as short
-        self.guessed = False  # it passed waiters on a prediction that is unproven
+        self.guessed = False  # it is in the short lane on a prediction that is unproven
+        self.tried = False  # it passed waiters because nothing was known against it
         self.on_trust = False  # it passed waiters with no check that it could be restarted
         self.may_restart = False  # so its owner has to find out whether it is a plain read
         self.without_workers = False  # waiters need the cores that parallel workers would take

@@ -33,7 +33,7 @@ def command(
 
     try:
         settings, policy = load(file, {"upstream": upstream}, os.environ)
-        server = _ask(settings.upstream, policy) if upstream else None
+        server = _ask(settings.upstream, policy, settings.cores) if upstream else None
     except ConfigError as problem:
         fail(problem)
 
@@ -43,6 +43,7 @@ def command(
         report = describe(policy) | {"warnings": warnings}
         if server:
             report |= {"sources": server.sources, "errors": problems}
+            report |= {"cores": server.cores, "cores_source": server.cores_source}
         typer.echo(json.dumps(report, indent=2))
     else:
         _print(policy, server, warnings)
@@ -53,7 +54,7 @@ def command(
         typer.echo(f"{file} is valid, with {count}.")
 
 
-def _ask(url: str, policy: "Policy") -> "Survey":
+def _ask(url: str, policy: "Policy", cores: int | None) -> "Survey":
     import asyncio
 
     from pgwlm.control.connect import FAILURES, cause_of
@@ -61,7 +62,7 @@ def _ask(url: str, policy: "Policy") -> "Survey":
     from pgwlm.policy.errors import ConfigError
 
     try:
-        return asyncio.run(survey(url, policy))
+        return asyncio.run(survey(url, policy, cores))
     except FAILURES as failure:
         raise ConfigError(f"--upstream: can't ask the server: {cause_of(failure)}") from None
 
@@ -73,6 +74,7 @@ def _print(policy: "Policy", server: "Survey | None", warnings: list[str]) -> No
     lines = [*summary(policy), ""]
     if server:
         version = server.server_version // 10000
+        lines += [f"The server's cores: {server.cores}, {server.cores_source}.", ""]
         lines.append(f"Metric sources on PostgreSQL {version} ({server.cores} cores):")
         lines += [f"  {name:<28}{server.sources.get(name, 'none')}" for name in METRICS]
         lines.append("")

@@ -46,8 +46,12 @@ def command(
         bool, Option("--observe", help="Measure and log, but hold, cancel and set nothing.")
     ] = False,
     cpu_priority: Annotated[
-        bool, Option("--cpu-priority", help="Renice backends by priority, on the server's host.")
-    ] = False,
+        bool | None,
+        Option(
+            "--cpu-priority/--no-cpu-priority",
+            help="Renice heavy statements. Default: wherever pgwlm has the rights.",
+        ),
+    ] = None,
     fleet: Annotated[
         str | None, Option(metavar="NAME", help="Share the limits with proxies of this name.")
     ] = None,
@@ -59,6 +63,7 @@ def command(
 ) -> None:
     """Run the proxy. SIGHUP reloads it, SIGUSR2 restarts it with no outage, SIGTERM stops it."""
     flags = {name: value or None for name, value in locals().items() if name != "config"}
+    flags["cpu_priority"] = cpu_priority
 
     import uvloop
 

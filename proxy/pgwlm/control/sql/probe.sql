@@ -78,6 +78,8 @@ BEGIN RETURN QUERY
     UNION ALL
     SELECT '/proc', 'meminfo', pg_read_file('/proc/meminfo', 0, 200, true)
     UNION ALL
+    SELECT '/proc', 'arcstats', pg_read_file('/proc/spl/kstat/zfs/arcstats', 0, 16384, true)
+    UNION ALL
     SELECT directory, name, pg_read_file(directory || '/' || name, 0, 8192, true)
     FROM string_to_table(pg_read_file('/proc/self/cgroup', 0, 16384, true), E'\n') line,
          regexp_match(line, '^[0-9]+:(|memory|cpu|cpu,cpuacct):/(.*)$') cgroup,

@@ -9,6 +9,7 @@ from typing import Final
 from pgwlm.sql.statement import PLAIN, UNRESOLVED
 from pgwlm.wlm.admission.scheduler import Scheduler
 from pgwlm.wlm.auto.capacity import Load
+from pgwlm.wlm.auto.predictor import BRIEF_SECONDS
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.priority import CRITICAL, OUTRANKS
 from pgwlm.wlm.ticket import Running
@@ -25,19 +26,25 @@ def restart(query: Query, running: Running) -> bool:
 
 
 def end_overruns(scheduler: Scheduler, now: float) -> None:
-    """A statement that was let past the line as short, and isn't, counts as any other."""
-    capacity = scheduler.capacity
-    for load in [each for each in capacity.charged.values() if each.running.passed and each.size]:
+    """A statement that was let past the line, and isn't short, counts as any other."""
+    capacity, predictor = scheduler.capacity, scheduler.predictor
+    for load in list(capacity.charged.values()):
         query, running = load.query, load.running
-        ran = now - query.since
-        allowed = max(scheduler.lane.stay(query), _OVERRUN * load.predicted)
-        if running.preparing or query.stopping or ran < allowed:
+        if not (load.size and (running.passed or running.tried)) or query.stopping:
             continue
-        jumped = scheduler.room.auto_line.size > 0 or not capacity.has_room_at(capacity.load)
-        load.predicted = ran
-        scheduler.grants.set_passed(query, running, False)
+        busy = load.busy(now)
+        predictor.seen_busy(query, busy)
+        overran = busy >= max(scheduler.lane.stay(query), _OVERRUN * load.predicted)
+        if overran or (running.tried and busy >= BRIEF_SECONDS * predictor.crowding):
+            scheduler.grants.set_passed(query, running, False)
+        if not overran:
+            continue
+        others = capacity.load - load.counted
+        jumped = scheduler.room.auto_line.size > 0 or not capacity.has_room_at(others)
+        load.predicted = busy
+        running.tried = False
         if not query.overran:
-            scheduler.lane.overran(query, running, ran)
+            scheduler.lane.overran(query, running, busy)
         if jumped and _is_restartable(query, running):
             restart(query, running)
 
@@ -46,7 +53,7 @@ def make_room(scheduler: Scheduler, now: float) -> None:
     """Restart one statement for the first waiter, if that outranks enough of what runs."""
     capacity = scheduler.capacity
     waiter = scheduler.first_automatic(now)
-    if waiter is None or now > capacity.fresh_until:
+    if waiter is None or scheduler.predictor.blind:
         return
     critical = waiter.priority >= CRITICAL
     loads = [load for load in capacity.charged.values() if load.counted]

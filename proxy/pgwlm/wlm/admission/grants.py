@@ -8,7 +8,7 @@ from pgwlm.wlm.admission.memory import Memory
 from pgwlm.wlm.admission.short_lane import ShortLane
 from pgwlm.wlm.admission.waiting_room import WaitingRoom
 from pgwlm.wlm.auto.capacity import Capacity
-from pgwlm.wlm.auto.predictor import SHORT_SECONDS, Predictor
+from pgwlm.wlm.auto.predictor import SHORT_SECONDS, TINY_SECONDS, Predictor
 from pgwlm.wlm.profile import Profile
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.priority import OUTRANKS
@@ -93,19 +93,18 @@ class Grants:
         slots = 1 if queue is self._lane.queue else _slots_for(query, queue)
         # A larger budget, brought from another queue, would shut this one's other slots.
         memory = min(query.run.memory, self.budget(queue, query)) if queue.memory else 0
-        running.grant = queue.take(slots, memory, query.user)
+        running.grant = queue.take(slots, memory, query.account)
         if queue.auto:
-            profile = self._predictor.profile(query)
-            if not passes_freely(query, profile):
-                self._charge(query, running, profile)
+            if not self._predictor.is_light(query):
+                self._charge(query, running, self._predictor.profile(query))
                 return
             running.passed = True
-            if self._room.auto_line.size:
+            if queue.in_use > self._capacity.cores or self._room.auto_line.size:
                 self._note_passing(query, running)
 
     def occupy_replica(self, query: Query, running: Running) -> None:
         """There a query has no slot, but counts against its user's cap."""
-        running.grant = query.home.take(0, 0, query.user)
+        running.grant = query.home.take(0, 0, query.account)
 
     def vacate(self, query: Query, running: Running) -> QueueState | None:
         grant = running.grant
@@ -117,7 +116,7 @@ class Grants:
             self._capacity.discharge(query)
         if running.guessed and grant.queue is self._lane.queue:
             self.guesses_in_lane -= 1
-        running.passed = running.guessed = False
+        running.passed = running.guessed = running.tried = False
         return grant.queue
 
     def give_back(self, grant: Grant) -> None:
@@ -130,14 +129,14 @@ class Grants:
         grant = running.grant
         if grant is not None:
             grant.queue.give_back(grant)
-            running.grant = grant.queue.take(grant.slots, grant.memory, query.user)
+            running.grant = grant.queue.take(grant.slots, grant.memory, query.account)
 
     def set_passed(self, query: Query, running: Running, passed: bool) -> None:
         running.passed = passed
         self._capacity.recount(query)
 
     def _charge(self, query: Query, running: Running, profile: Profile) -> None:
-        predicted = self._predictor.seconds(query)
+        predicted = TINY_SECONDS if running.tried else self._predictor.seconds(query)
         self._capacity.expect(query, running, profile, predicted)
         lasts = predicted > SHORT_SECONDS or not profile.proven()
         outranked = lasts and query.priority * OUTRANKS <= self._top_priority
@@ -151,13 +150,6 @@ class Grants:
         if query.statement.read and not (home.observe or query.statement.light):
             running.on_trust = home.auto and self._lane.is_trusted(query)
             running.may_restart = not running.on_trust
-
-
-def passes_freely(query: Query, profile: Profile) -> bool:
-    """A brief write mostly waits, for locks and for its commit, and may hold locks itself."""
-    if profile.tiny:
-        return not query.overran
-    return profile.brief and (query.statement.writes or query.client.mid_work)
 
 
 def _top_priority(queue: Queue) -> float:

@@ -159,8 +159,8 @@ def head_start_of(client: Client) -> float:
 
 
 def _key_of(query: Query) -> FlowKey:
-    end_user = query.statement.tags.get("user", "")
-    return query.queue_name, query.user, end_user, query.priority, head_start_of(query.client)
+    end_user = "" if query.home.config.fair_by else query.statement.tags.get("user", "")
+    return query.queue_name, query.account, end_user, query.priority, head_start_of(query.client)
 
 
 def _passed_for(predicted: float) -> float:

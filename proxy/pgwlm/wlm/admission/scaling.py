@@ -80,7 +80,7 @@ class Scaling:
 def is_held_back(query: Query) -> bool:
     """Whether it waits for more than a slot, which is all that a replica can offer."""
     queue = query.home
-    if queue.paused or queue.user_is_at_limit(query.user):
+    if queue.paused or queue.user_is_at_limit(query.account):
         return True
     return query.rules.is_bound_to_stop(query.priority)
 

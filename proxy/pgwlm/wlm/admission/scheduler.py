@@ -9,7 +9,7 @@ from typing import Final
 
 from pgwlm.policy.model import Policy
 from pgwlm.wlm import lifecycle
-from pgwlm.wlm.admission.grants import Grants, passes_freely
+from pgwlm.wlm.admission.grants import Grants
 from pgwlm.wlm.admission.line import Line, head_start_of
 from pgwlm.wlm.admission.short_lane import ShortLane
 from pgwlm.wlm.admission.waiting_room import Waiting, WaitingRoom, ticket_of
@@ -20,7 +20,7 @@ from pgwlm.wlm.queues.queue import NO_LIMIT, QueueState
 from pgwlm.wlm.ticket import UNPLACED, WAITING, Running, Ticket
 
 KEEP_SECONDS: Final = 0.1
-MAX_KEPT_IN_A_ROW: Final = 10
+_LONGEST_KEPT: Final = 1.0  # for how long a client may go on keeping one slot
 _MOST_MOVED: Final = 32  # misplaced waiters in one dispatch, so that none takes long
 
 
@@ -57,7 +57,7 @@ class Scheduler:
             self.drop_kept_slot(client, now)
             if usable:
                 return
-        client.kept_in_a_row = 0
+        client.kept_since = 0.0
         if (queue.waiting == 0 or queue.auto) and self.has_room(queue, query, now):
             self._start(query, queue, now)
         elif queue.observe:
@@ -69,13 +69,11 @@ class Scheduler:
             self.place(query, now)
 
     def has_room(self, queue: QueueState, query: Query, now: float) -> bool:
-        if queue.paused or queue.user_is_at_limit(query.user):
+        if queue.paused or queue.user_is_at_limit(query.account):
             return False
         if not self.grants.fits(queue, query, now):
             return False
-        if not queue.auto or passes_freely(query, self.predictor.profile(query)):
-            return True
-        return self.capacity.has_room(queue.in_use, now)
+        return not queue.auto or self.predictor.is_light(query) or self.capacity.has_room()
 
     def place(self, query: Query, now: float) -> None:
         """Give a waiter its places, or new ones, and see whether they let it start."""
@@ -127,6 +125,8 @@ class Scheduler:
         if query.run.memory:
             self.grants.memory.take_back(query)
         was_load = bool(self.capacity.charged) and query in self.capacity.charged
+        if self.room.tries.busy:
+            self.room.tries.end(query)
         holder = self.grants.vacate(query, running)
         if holder is None:
             return
@@ -170,15 +170,23 @@ class Scheduler:
         lane = self.lane.queue
         if query.holder is None or not query.home.auto or running.preparing:
             return
-        self.predictor.seen_using(query, runnable, now - query.since)
         self._now = now
+        if runnable == 0:
+            self.room.tries.end(query)
         blocks_lane = query.holder is lane and runnable == 0 and self.lane.waiting() > 0
         stays = query.route.hop_to is None and not running.restarting
-        if blocks_lane and stays and not self._obstacle(query):
+        if blocks_lane and stays and not self.obstacle(query):
             self.move(query, running, query.home, now)  # where it costs nothing while it sleeps
             self.grants.set_passed(query, running, True)
-        if query.holder is not lane:
-            self.capacity.observe(query, running, runnable)
+        busy = 0.0 if query.holder is lane else self.capacity.observe(query, running, runnable, now)
+        self.predictor.seen_using(query, runnable, busy)
+
+    def set_blind(self, blind: bool) -> None:
+        """Without samples, only what is known to be heavy has to wait."""
+        if blind != self.predictor.blind:
+            self.predictor.blind = blind
+            for query in self.room.auto_line.in_order():
+                self._place(query)
 
     # What the predictor learns.
 
@@ -205,16 +213,18 @@ class Scheduler:
             self._dispatch_hops(queue, now)
         line = self.room.line_of(queue)
         while line.size:
-            head = line.first(self._obstacle)
+            head = line.first(self.obstacle)
             if head is None or not self.has_room(head.home, head, now):
                 break
             if not (queue.auto and self._may_move and self._moved(head)):
                 self._admit(head, head.home, line, now)
                 # Waiters that a pause or a user's cap holds back have no use for more cores.
                 if queue.auto and self.first_automatic(now) is not None:
-                    self.capacity.withhold_workers(head, line.seconds, now)
+                    self.capacity.withhold_workers(head, line.seconds)
         if queue.auto:
             self._dispatch_overtakers(now)
+            if self.room.tries.sorts:
+                self._dispatch_tries(now)
 
     def dispatch_automatic(self, now: float) -> None:
         if self.auto_queues:
@@ -223,7 +233,7 @@ class Scheduler:
     def first_automatic(self, now: float) -> Query | None:
         """The waiter that only the server's load holds back."""
         self._now = now
-        return self.room.auto_line.first(self._obstacle)
+        return self.room.auto_line.first(self.obstacle)
 
     def _dispatch_hops(self, queue: QueueState, now: float) -> None:
         for query in list(self.hopping):
@@ -251,27 +261,35 @@ class Scheduler:
     def _dispatch_overtakers(self, now: float) -> None:
         line = self.room.overtaking
         while line.size and self._may_move:
-            head = line.first(self._obstacle)
+            head = line.first(self.obstacle)
             if head is None:
                 return
             if self._moved(head):
                 continue
-            profile, predicted = self.predictor.profile(head), ticket_of(head).predicted
-            free = passes_freely(head, profile)
-            if not (free or self.capacity.has_room_beside_longer(predicted, profile.proven(), now)):
+            light = self.predictor.is_light(head)
+            if not (light or self.capacity.has_room_beside_longer(ticket_of(head).predicted, now)):
                 return
-            self._admit(head, head.home, line, now, True, not (free or profile.proven()))
+            self._admit(head, head.home, line, now, True)
 
-    def _obstacle(self, query: Query) -> str:
+    def _dispatch_tries(self, now: float) -> None:
+        tries = self.room.tries
+        for sort in list(tries.sorts.values()):
+            while sort.line.size and self._may_move:
+                head = sort.line.first(self.obstacle)
+                if head is not None and self._moved(head):
+                    continue
+                if head is None or not sort.is_due(now) or tries.has_sibling(head):
+                    break
+                tries.begin(head, sort, now)
+                self._admit(head, head.home, sort.line, now, True, tried=True)
+        tries.forget_idle()
+
+    def obstacle(self, query: Query) -> str:
         """What a waiter is passed over for, so that it doesn't hold up the others in its line."""
         home = query.home
-        if home.auto and (
-            home.paused
-            or not self.grants.fits(home, query, self._now)
-            or not self.capacity.allows_queue(home.in_use, self._now)
-        ):
+        if home.auto and (home.paused or not self.grants.fits(home, query, self._now)):
             return f"{home.name}\0"
-        return f"{home.name}\0{query.user}\0" if home.user_is_at_limit(query.user) else ""
+        return f"{home.name}\0{query.account}\0" if home.user_is_at_limit(query.account) else ""
 
     def _moved(self, query: Query) -> bool:
         if not self.room.is_misplaced(query):
@@ -293,9 +311,11 @@ class Scheduler:
         now: float,
         passed: bool = False,
         guessed: bool = False,
+        tried: bool = False,
     ) -> Running:
         self.room.leave(query, line)
         running = lifecycle.start(query, now)
+        running.tried = tried
         self.grants.begin(query, running, queue, passed, guessed)
         self.started.append(query)
         return running
@@ -304,9 +324,9 @@ class Scheduler:
         self.grants.begin(query, lifecycle.start(query, now), queue, False, False)
 
     def _keep_slot(self, client: Client, queue: QueueState, now: float) -> None:
-        if client.kept is None and client.kept_in_a_row < MAX_KEPT_IN_A_ROW:
+        client.kept_since = client.kept_since or now
+        if client.kept is None and now - client.kept_since < _LONGEST_KEPT:
             client.kept = queue.take(1, 0, "")
-            client.kept_in_a_row += 1
             self.keeping[client] = now + KEEP_SECONDS
 
 

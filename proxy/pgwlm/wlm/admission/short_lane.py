@@ -15,6 +15,7 @@ from pgwlm.wlm.auto.predictor import (
     SHORT_SECONDS,
     TINY_SECONDS,
     Predictor,
+    was_restarted,
 )
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS, SUPERUSER_CLASS, QueueState
@@ -54,6 +55,9 @@ class ShortLane:
     def waiting(self) -> int:
         return self.light.size + self.proven.size + self.guesses.size
 
+    def has_line(self, line: Line) -> bool:
+        return line is self.light or line is self.proven or line is self.guesses
+
     def room_for_guesses(self, query: Query, predicted: float, cores: int) -> int:
         """One more slot is kept for what looks tiny, as wrong guesses hold theirs for long."""
         founded = query.cost > 0 or self._predictor.profile(query).runs > 0
@@ -62,12 +66,13 @@ class ShortLane:
 
     def considers(self, query: Query) -> bool:
         """Whether the query is of a kind that may enter, if it is short."""
-        if query.overran:
+        if query.overran or (query.stays and was_restarted(query)):
             return False
         if query.statement.light:
             return True
         ordinary = query.home.service_class != SUPERUSER_CLASS and query.slot_count == 1
-        return ordinary and self.accelerating and query.statement.read
+        accelerated = self.accelerating and query.home.config.short_query_queue
+        return ordinary and accelerated and query.statement.read
 
     def line_for(self, query: Query, predicted: float) -> Line | None:
         if not self.considers(query):
@@ -78,16 +83,19 @@ class ShortLane:
             limit = min(limit, max(BRIEF_SECONDS, self._predictor.long_run / _CLEARLY_LONGER))
         if query.statement.light:
             return self.light if profile.high < LIGHT_SECONDS else None
-        if profile.runs == 0 and query.cost <= 0:
+        if profile.runs == 0 and query.cost <= 0 and not query.home.auto:
             predicted = profile.high  # there is nothing to go by, so it gets a try
         if max(predicted, query.run.seconds) >= limit:
             return None
         if profile.proven():
             return self.proven if predicted < (self._fixed_limit or BRIEF_SECONDS) else self.guesses
         # On a shared login, this is all that an overrun costs the others.
-        return None if any(each.user == query.user for each in self.overrunning) else self.guesses
+        barred = any(each.account == query.account for each in self.overrunning)
+        return None if barred else self.guesses
 
     def stay(self, query: Query) -> float:
+        if query.run.blocked_by and query.holder is self.queue and self.waiting():
+            return 0.0
         if query.statement.light:
             return LIGHT_SECONDS
         return self._fixed_limit or _OVERRUN * self.limit() * self._predictor.crowding
@@ -98,7 +106,7 @@ class ShortLane:
         Finding out if it could be restarted takes longer than most dashboard queries do.
         """
         profile = self._predictor.profile(query)
-        if profile.runs < ESTABLISHED_AFTER or profile.erratic:
+        if max(profile.runs, query.client.record.quick) < ESTABLISHED_AFTER or profile.erratic:
             return False
         return not self._distrusted or self._distrusted.get(query.user, 0.0) <= query.since
 

@@ -1,7 +1,8 @@
 """The lines in which a waiting query stands, kept in step with its prediction.
 
 Every waiter has a place in its queue's line. It may have one shortcut besides: a line of the
-short lane or, in an automatic queue, the line of those that may start beside much longer work.
+short lane or, in an automatic queue, the line for a try or that of those that may start beside
+much longer work.
 """
 
 from collections import OrderedDict
@@ -10,6 +11,7 @@ from typing import Final
 
 from pgwlm.wlm.admission.line import Line, Place
 from pgwlm.wlm.admission.short_lane import ShortLane
+from pgwlm.wlm.admission.tries import Tries
 from pgwlm.wlm.auto.predictor import TINY_SECONDS, Predictor
 from pgwlm.wlm.profile import Profile
 from pgwlm.wlm.query import Query
@@ -28,6 +30,7 @@ class Waiting(Ticket):
         self.shortcut: Place | None = None
         self.predicted = 0.0  # seconds; 0 where nothing needs a prediction
         self.wants_plan = False
+        self.credit = 0.0  # the core time that it would have had by now with no proxy
 
 
 def ticket_of(waiter: Query) -> Waiting:
@@ -40,6 +43,7 @@ class WaitingRoom:
     def __init__(self, predictor: Predictor, lane: ShortLane) -> None:
         self.auto_line = Line()  # automatic queues share the server, and so one line
         self.overtaking = Line(shortest_first=True)
+        self.tries = Tries()
         self.by_profile: dict[Profile, OrderedDict[Query, None]] = {}  # whose places depend on it
         self._lines: dict[QueueState, Line] = {}
         self._predictor = predictor
@@ -75,7 +79,7 @@ class WaitingRoom:
                 query.review_at(query.since)
             line = self._shortcut_for(query, ticket.predicted)
             if line is not None:
-                ticket.shortcut = line.join(query, ticket.predicted)
+                ticket.shortcut = line.join(query, self._rank_in(line, query))
             profile = self._predictor.profile(query)
             if profile not in self.by_profile:
                 self.by_profile[profile] = OrderedDict()
@@ -120,13 +124,25 @@ class WaitingRoom:
 
     def waits_for_lane(self, query: Query) -> bool:
         shortcut = ticket_of(query).shortcut if query.state == WAITING else None
-        return shortcut is not None and shortcut.line is not self.overtaking
+        return shortcut is not None and self._lane.has_line(shortcut.line)
 
     def _shortcut_for(self, query: Query, predicted: float) -> Line | None:
+        predictor, auto = self._predictor, query.home.auto
+        if auto and predictor.is_light(query):
+            return self.overtaking
         if ticket_of(query).wants_plan or query.overran:
             return None
+        if auto and predictor.is_unknown(query) and not query.statement.light:
+            return self.tries.sort_of(query).line
         line = self._lane.line_for(query, predicted)
-        return self.overtaking if line is None and query.home.auto else line
+        return self.overtaking if line is None and auto else line
+
+    def _rank_in(self, line: Line, query: Query) -> float:
+        if line is self.overtaking and self._predictor.is_light(query):
+            return 0.0
+        if line is self.overtaking or self._lane.has_line(line):
+            return ticket_of(query).predicted
+        return -query.since  # the newest gets the next try, so that a backlog shuts nobody out
 
 
 def _give_up(place: Place | None, starting: bool) -> None:

@@ -2,7 +2,8 @@
 
 Load is in hundredths of a core: a prediction until a statement is sampled, then its runnable
 processes. Statements that were let past the line are counted apart, so that a stream of short
-ones never keeps the line itself from moving.
+ones never keeps the line itself from moving. Where those outnumber the cores, the line gets as
+many places as they take, and so half of the server.
 """
 
 from typing import Final
@@ -13,7 +14,6 @@ from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.rule_set import NEVER
 from pgwlm.wlm.ticket import Running
 
-SLOTS_WHILE_STALE: Final = 5
 WORKER_LIMIT: Final = "max_parallel_workers"
 CORE: Final = 100  # the load of one runnable process
 _ROOM: Final = 50  # what must be free for one more statement to start
@@ -21,7 +21,7 @@ _LEAST_IF_SHORT: Final = 0.02
 _LEAST_IF_LONG: Final = 0.25  # bounds how many start on the mere belief that they will sleep
 _USUAL_WORKERS: Final = 2.0  # PostgreSQL's default for one statement
 _NORMAL_PRIORITY: Final = 1.0
-_GUESSES_PER_CORE: Final = 2
+_PASSING_SECONDS: Final = 1.0  # over which the passing statements are averaged
 _UNCROWDED_PER_CORE: Final = 2
 
 
@@ -34,6 +34,11 @@ class Load:
         self.predicted = predicted  # seconds; 0 if it started as too small to count
         self.size = 0
         self.counted = 0  # its part of `Capacity.load`
+        self.rested = 0.0  # of its run, up to the last sample that saw it asleep
+
+    def busy(self, now: float) -> float:
+        """For how long it has been working without a rest."""
+        return 0.0 if self.running.preparing else now - self.query.since - self.rested
 
 
 class Capacity:
@@ -44,36 +49,33 @@ class Capacity:
         self.load = 0  # of the statements that took their turn
         self.elsewhere = 0  # left to the other proxies of a fleet
         self.charged: dict[Query, Load] = {}
+        self._passing = 0.0  # the cores that statements let past the line have lately asked for
 
-    def has_room(self, running_in_queue: int, now: float) -> bool:
-        if now > self.fresh_until:
-            return self.allows_queue(running_in_queue, now)
+    def has_room(self) -> bool:
         return self.has_room_at(self.load)
 
     def has_room_at(self, load: int) -> bool:
         return load == 0 or (load + _ROOM <= self._full() and not self.memory_pressure)
 
-    def has_room_beside_longer(self, seconds: float, proven: bool, now: float) -> bool:
+    def has_room_beside_longer(self, seconds: float, now: float) -> bool:
         """Whether the server is full only of statements much longer than one of `seconds`."""
-        if now > self.fresh_until or (self.memory_pressure and seconds > SHORT_SECONDS):
+        if self.memory_pressure and seconds > SHORT_SECONDS:
             return False
         much_longer = MUCH_LONGER * max(seconds, TINY_SECONDS)
-        peers = guesses = _ROOM
+        peers = _ROOM
         for query, load in self.charged.items():
             if load.predicted > 0 and max(load.predicted, now - query.since) < much_longer:
                 peers += load.size
-            if load.running.guessed:
-                guesses += load.size
-        full = self._full()
-        return peers <= full and (proven or guesses <= _GUESSES_PER_CORE * full)
+        return peers <= self._ours()
 
-    def allows_queue(self, running_in_queue: int, now: float) -> bool:
-        return now <= self.fresh_until or running_in_queue < SLOTS_WHILE_STALE
+    def shared_cores(self) -> float:
+        return 1.0 if self.memory_pressure else self._ours() / CORE
 
-    def slots(self, running_in_queue: int, now: float) -> int:
+    def see_passing(self, cores: float, seconds: float) -> None:
+        self._passing += min(1.0, seconds / _PASSING_SECONDS) * (cores - self._passing)
+
+    def slots(self, running_in_queue: int) -> int:
         """The limit as it stands, for display."""
-        if now > self.fresh_until:
-            return SLOTS_WHILE_STALE
         free = (self._full() - self.load + CORE - _ROOM) // CORE
         if self.memory_pressure:
             free = int(self.load == 0)
@@ -83,7 +85,7 @@ class Capacity:
         everything = sum([load.size for load in self.charged.values()])
         return max(1.0, everything / (_UNCROWDED_PER_CORE * self.cores * CORE))
 
-    def withhold_workers(self, query: Query, waiting_seconds: float, now: float) -> None:
+    def withhold_workers(self, query: Query, waiting_seconds: float) -> None:
         """For a read that has just started, if waiters would fill its workers' cores for as long as
         it runs. They get more done there: workers repeat some of the work, and wait for each other.
         """
@@ -91,7 +93,7 @@ class Capacity:
         chosen = WORKER_LIMIT in query.home.config.settings
         if chosen or load is None or load.running.passed or statement.light or not statement.read:
             return
-        if query.priority > _NORMAL_PRIORITY or self.memory_pressure or now > self.fresh_until:
+        if query.priority > _NORMAL_PRIORITY or self.memory_pressure:
             return
         workers = max(_USUAL_WORKERS, load.size / CORE - 1)
         if waiting_seconds >= load.predicted * min(self.cores - 1.0, workers):
@@ -102,11 +104,17 @@ class Capacity:
         least = _LEAST_IF_SHORT if profile.runs and predicted < SHORT_SECONDS else _LEAST_IF_LONG
         self._charge(Load(query, running, predicted), max(profile.processes, least))
 
-    def observe(self, query: Query, running: Running, runnable: float) -> None:
-        """Fewer processes than before may be a lull between two phases. None at all is a wait."""
+    def observe(self, query: Query, running: Running, runnable: float, now: float) -> float:
+        """Fewer processes than before may be a lull between two phases. None at all is a wait.
+
+        Returns for how long it has been busy.
+        """
         load = self.charged.get(query) or Load(query, running, 0.0)
         before = load.size / CORE
+        if runnable == 0 or (before == 0 and load.rested):
+            load.rested = now - query.since
         self._charge(load, (runnable + before) / 2 if 0 < runnable < before else runnable)
+        return load.busy(now)
 
     def recount(self, query: Query) -> None:
         load = self.charged.get(query)
@@ -125,4 +133,7 @@ class Capacity:
         self.recount(load.query)
 
     def _full(self) -> int:
+        return max(self._ours(), int(self._passing * CORE))
+
+    def _ours(self) -> int:
         return max(CORE, self.cores * CORE - self.elsewhere)

@@ -6,7 +6,7 @@ run time has lately jumped, because of its parameters or because the data has ch
 
 from typing import Final
 
-from pgwlm.wlm.profile import UNKNOWN_SECONDS, Profile
+from pgwlm.wlm.profile import PROVEN_AFTER, UNKNOWN_SECONDS, Profile
 from pgwlm.wlm.query import COST_UNASKED, Query
 
 GENERATION: Final = 10_000  # at most twice this many fingerprints are remembered
@@ -18,9 +18,12 @@ ESTABLISHED_AFTER: Final = 20  # runs; one overrun among so many may be the serv
 ERRATIC_RUNS: Final = 100  # without another jump, until a fingerprint is trusted again
 
 _WEIGHT: Final = 0.25  # of the newest run
+_LONGEST_GUESS: Final = 5.0  # seconds, for a statement of which nothing is known
 _MOST_STRIKES: Final = 6
 _FIRST_SECONDS_PER_COST: Final = 5e-6
 _OPAQUE_COST: Final = 1.0  # a cheaper plan only calls functions, and can't see into them
+_LEAST_TELLING_COST: Final = 1000.0  # a cheaper plan's time says nothing of the server's speed
+_ASLEEP: Final = 0.05  # a share of samples
 _MOST_DOUBLINGS: Final = 3
 _RUNS_PER_HALVING: Final = 20
 
@@ -29,6 +32,7 @@ class Predictor:
     def __init__(self) -> None:
         self.long_run = UNKNOWN_SECONDS  # what statements that aren't short have lately taken
         self.crowding = 1.0  # how much an overloaded server stretches every run
+        self.blind = True  # there are no samples, so a slow run may have been a blocked one
         self.seconds_per_cost = _FIRST_SECONDS_PER_COST
         self._recent: dict[int, Profile] = {}
         self._older: dict[int, Profile] = {}
@@ -54,15 +58,57 @@ class Predictor:
         statement, profile = query.statement, self.profile(query)
         if query.cost != COST_UNASKED or statement.light or not statement.explainable:
             return False
-        return profile.runs == 0 or profile.erratic > 0
+        unverified = self.blind and query.home.auto and profile.samples == 0 and not profile.brief
+        return profile.runs == 0 or profile.erratic > 0 or unverified
+
+    def is_light(self, query: Query) -> bool:
+        """Whether it needs no room on the server.
+
+        A brief write mostly waits, for locks and for its commit, and may hold locks itself.
+        """
+        profile, client = self.profile(query), query.client
+        if query.stays and was_restarted(query):
+            return False
+        if profile.tiny or profile.sleeps:
+            return not query.overran
+        if profile.brief and (query.statement.writes or client.mid_work):
+            return True
+        if client.record.quick_and_new >= ESTABLISHED_AFTER and profile.high < TINY_SECONDS:
+            return True
+        if not self.blind:
+            return False
+        works = profile.samples > 0 or self._by_plan(query) >= BRIEF_SECONDS
+        heavy = works and self.seconds(query) >= BRIEF_SECONDS
+        return client.mid_work or not (heavy or self.wants_plan(query))
+
+    def is_unknown(self, query: Query) -> bool:
+        """Whether there is no evidence against it: a run, its plan, or its connection's record."""
+        profile = self.profile(query)
+        if profile.runs or max(profile.high, self._by_plan(query)) >= BRIEF_SECONDS:
+            return False
+        cleared = query.cost > _OPAQUE_COST or query.client.record.heavy_seconds == 0
+        return cleared and not was_restarted(query)
 
     def seconds(self, query: Query) -> float:
-        profile, cost = self.profile(query), query.cost
+        expected = self._expected(query, self.profile(query), query.cost)
+        for stay in query.stays:
+            if stay.restarted:
+                expected = max(expected, stay.left_at - stay.started_at)
+        return expected
+
+    def _by_plan(self, query: Query) -> float:
+        return max(0.0, query.cost) * self.seconds_per_cost
+
+    def _expected(self, query: Query, profile: Profile, cost: float) -> float:
         if query.overran:
             return max(profile.typical, profile.slow_seconds, self.long_run)
         if profile.runs == 0:
-            by_plan = cost * self.seconds_per_cost if cost > 0 else UNKNOWN_SECONDS
-            return max(by_plan, profile.high)
+            by_plan = self._by_plan(query) if cost > 0 else UNKNOWN_SECONDS
+            if not query.home.auto or (cost > 0 and by_plan >= BRIEF_SECONDS):
+                return max(by_plan, profile.high)
+            # A cheap plan may call anything. If it has to wait, that is because its like are long.
+            alike = query.client.record.heavy_seconds or min(self.long_run, _LONGEST_GUESS)
+            return max(alike, 2 * profile.high)
         if profile.erratic == 0:
             return profile.typical
         comparable = cost > 0 and profile.slow_cost > 0
@@ -75,8 +121,11 @@ class Predictor:
         return profile.typical
 
     def ran(self, query: Query, seconds: float, to_the_end: bool) -> None:
-        profile, peaks = self.profile(query), query.run.peaks
+        profile, peaks, record = self.profile(query), query.run.peaks, query.client.record
         if profile.tiny and seconds < TINY_SECONDS:
+            if not query.statement.light:
+                record.heavy_seconds = 0.0
+                record.quick += 1
             profile.runs += 1
             profile.typical += _WEIGHT * (seconds - profile.typical)
             profile.high += _WEIGHT * (seconds - profile.high)
@@ -86,6 +135,12 @@ class Predictor:
             seconds = max(0.0, seconds - peaks.get("query_blocked_time", 0.0))
             _note_spill(profile, peaks.get("query_temp_blocks_to_disk", 0.0) > 0)
         seconds /= self.crowding
+        if seconds * profile.awake >= BRIEF_SECONDS:
+            record.heavy_seconds, record.quick, record.quick_and_new = seconds, 0, 0
+        elif not query.statement.light:
+            record.heavy_seconds = 0.0
+            record.quick += 1
+            record.quick_and_new += int(profile.runs == 0 and seconds < TINY_SECONDS)
         if to_the_end or (profile.runs > 0 and seconds > max(profile.typical, SHORT_SECONDS)):
             self._calibrate(query.cost, seconds)
             _note_slow_plan(profile, query.cost, seconds)
@@ -120,21 +175,37 @@ class Predictor:
         _judge(profile)
 
     def seen_using(self, query: Query, processes: float, seconds: float) -> None:
+        """`seconds` is how long it has been busy."""
         profile = self.profile(query)
         profile.samples += 1
+        weight = max(_ASLEEP / 2, 1 / profile.samples)
+        profile.awake += weight * (min(1.0, processes) - profile.awake)
+        _judge(profile)
         profile.processes += max(_WEIGHT, 1 / profile.samples) * (processes - profile.processes)
-        if profile.runs == 0 and processes > 0:
+        self.seen_busy(query, seconds)
+
+    def seen_busy(self, query: Query, seconds: float) -> None:
+        """A fingerprint's first run is evidence before it ends."""
+        profile = self.profile(query)
+        if profile.runs == 0:
             profile.high = max(profile.high, seconds / self.crowding)
 
     def _calibrate(self, cost: float, seconds: float) -> None:
         if seconds > SHORT_SECONDS:
             self.long_run += _WEIGHT * (seconds - self.long_run)
-        if cost > _OPAQUE_COST and seconds > TINY_SECONDS:
+        if cost > _LEAST_TELLING_COST and seconds > TINY_SECONDS:
             error = seconds / (cost * self.seconds_per_cost)
             self.seconds_per_cost *= max(1 / MUCH_LONGER, min(error, MUCH_LONGER)) ** _WEIGHT
 
 
+def was_restarted(query: Query) -> bool:
+    """Such a statement has had its chance to be short."""
+    return any(stay.restarted for stay in query.stays)
+
+
 def _judge(profile: Profile) -> None:
+    sampled = profile.samples >= PROVEN_AFTER
+    profile.sleeps = sampled and profile.awake < _ASLEEP and not profile.suspect()
     profile.tiny = profile.proven() and profile.typical < TINY_SECONDS
     profile.brief = profile.runs > 0 and profile.typical < BRIEF_SECONDS and not profile.suspect()
 

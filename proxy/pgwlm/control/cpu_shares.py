@@ -1,0 +1,63 @@
+"""How much nicer each heavy statement is made. No I/O.
+
+The longest is the nicest, and shorter ones less so, which lets the kernel do the preempting that
+PostgreSQL can't. A statement that falls below its guaranteed share, whatever has taken the rest,
+is left alone until it has caught up.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Final, Generic, NamedTuple, TypeVar
+
+NICEST: Final = 19
+GUARANTEED: Final = 0.6  # of an even share among the heavy statements
+_STEPS_PER_PRIORITY: Final = 3  # for each doubling: the kernel's weight grows by a quarter a step
+_STEPS_PER_LENGTH: Final = 4
+_LEEWAY: Final = 0.3  # core-seconds that a statement may be ahead of its guarantee, or behind it
+
+Key = TypeVar("Key")
+
+
+class Heavy(NamedTuple):
+    seconds: float  # expected, or run so far if that is more
+    priority: float
+
+
+class Usage(NamedTuple):
+    """Seconds, for all of a statement's processes."""
+
+    ran: float
+    waited: float  # for a core
+
+
+def niceness(heavy: Mapping[Key, Heavy]) -> dict[Key, int]:
+    """Steps above normal. Lengths count by doublings, so that a value seldom has to change."""
+    claims = {
+        key: _STEPS_PER_PRIORITY * math.log2(max(priority, 1e-9))
+        - _STEPS_PER_LENGTH * math.floor(math.log2(seconds))
+        for key, (seconds, priority) in heavy.items()
+    }
+    least = min(claims.values(), default=0.0)
+    return {key: max(0, NICEST - round(claim - least)) for key, claim in claims.items()}
+
+
+class Guarantee(Generic[Key]):
+    def __init__(self) -> None:
+        self._balances: dict[Key, float] = {}
+
+    def is_owed(self, key: Key) -> bool:
+        return self._balances.get(key, self._opening()) < 0
+
+    def account(self, used: Mapping[Key, Usage], seconds: float, cores: int) -> None:
+        """For what each heavy statement has used in the last `seconds`."""
+        wanted = sum(ran + waited for ran, waited in used.values())
+        due = GUARANTEED * min(1.0, cores * seconds / wanted) if wanted else 0.0
+        opening, balances = self._opening(), {}
+        for key, (ran, waited) in used.items():
+            balance = self._balances.get(key, opening) + ran - due * (ran + waited)
+            balances[key] = max(-_LEEWAY, min(balance, _LEEWAY))
+        self._balances = balances
+
+    def _opening(self) -> float:
+        """A new statement meets the same competition as those before it."""
+        return max(self._balances.values(), default=_LEEWAY / 2)

@@ -1,0 +1,52 @@
+"""The fair limit on a wait in an automatic queue.
+
+With no proxy, all statements would share the cores. Each waiter is credited with the core time
+that it would have had, weighted by priority. Once that would have finished it twice over, it
+starts, whatever the load. So no wait depends on a sample, or on another statement's end.
+"""
+
+from typing import Final
+
+from pgwlm.wlm.admission.scheduler import Scheduler
+from pgwlm.wlm.admission.waiting_room import ticket_of
+from pgwlm.wlm.auto.capacity import CORE
+from pgwlm.wlm.auto.predictor import SHORT_SECONDS
+from pgwlm.wlm.query import Query
+from pgwlm.wlm.ticket import WAITING
+
+FAIR_MULTIPLE: Final = 2.0
+_LEAST_WAIT: Final = 0.5  # the shorter ways past the line get this long to work
+
+
+def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now: float) -> None:
+    """Account for the last `seconds`."""
+    capacity, predictor = scheduler.capacity, scheduler.predictor
+    waiters: list[Query] = []
+    demand = passing = 0.0
+    for query in live:
+        running = query.running
+        if not query.home.auto:
+            continue
+        if query.state == WAITING and not scheduler.obstacle(query):
+            waiters.append(query)
+            demand += query.priority * predictor.profile(query).processes
+        elif running is not None and query.holder is not None:
+            load = capacity.charged.get(query)
+            size = min(1.0, predictor.profile(query).awake) if load is None else load.size / CORE
+            demand += query.priority * size
+            if running.passed and now - query.since < SHORT_SECONDS:
+                passing += size
+    capacity.see_passing(passing, seconds)
+    cores = capacity.shared_cores()
+    for query in waiters:
+        ticket = ticket_of(query)
+        pace = min(1.0, cores * query.priority / demand) if demand else 1.0
+        # The time lost to a restart counts as waiting. A cursor's earlier fetches don't.
+        waited = now - (query.since if query.run.seconds else query.arrived_at)
+        ticket.credit += pace * (seconds if ticket.credit else waited)
+        owed = ticket.credit / FAIR_MULTIPLE
+        if waited < _LEAST_WAIT or owed < ticket.predicted or scheduler.obstacle(query):
+            continue
+        if owed >= predictor.seconds(query):
+            query.home.admitted_over_limit += 1
+            scheduler.admit(query, now)

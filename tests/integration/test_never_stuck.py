@@ -1,0 +1,59 @@
+"""Work that a queue could wedge: loops through the proxy, locks held elsewhere, lost samples."""
+
+import pytest
+
+from pgwlm.cli.sandbox.proxy import CONTROL_ROLE
+from tests.harness import background, wait_until
+from tests.harness.database import PASSWORD
+
+TWO_SLOTS = '[[queue]]\nname = "q"\nquery_concurrency = 2\n'
+BY_DEFAULT = {"PGWLM_RELIEVE_AFTER": ""}
+
+
+@pytest.fixture
+def row(db):
+    db.execute("CREATE TABLE t AS SELECT 0 n")
+
+
+def test_a_foreign_table_that_loops_back_through_a_full_queue(db, proxy, row):
+    p = proxy(TWO_SLOTS)
+    db.execute(
+        f"""CREATE EXTENSION postgres_fdw;
+        CREATE SERVER s FOREIGN DATA WRAPPER postgres_fdw
+            OPTIONS (host '127.0.0.1', port '{p.port}', dbname '{db.name}', keep_connections 'off');
+        CREATE USER MAPPING FOR alice SERVER s OPTIONS (user 'alice', password '{PASSWORD}');
+        CREATE FOREIGN TABLE looped (n int) SERVER s OPTIONS (table_name 't');
+        GRANT SELECT ON looped TO alice"""
+    )
+    clients = [p.connect("alice") for _ in range(6)]
+    runs = [background(client.execute, "TABLE looped") for client in clients]
+    assert [run.result(20).fetchall() for run in runs] == [[(0,)]] * 6
+
+
+def test_a_migration_whose_lock_is_held_on_a_second_connection(proxy, gate, row):
+    p = proxy(TWO_SLOTS, env=BY_DEFAULT)
+    rivals = [background(p.connect().execute, gate.sql) for _ in range(8)]
+    wait_until(gate.held)
+    background(p.connect().execute, "ALTER TABLE t ADD m int").result(20)
+    gate.wait(4)
+    p.wait_for_sample()
+    assert (p.running("q"), p.waiting("q")) == (4, 4)
+    gate.open()
+    assert [run.result(20).rowcount for run in rivals] == [1] * 8
+
+
+@pytest.mark.parametrize("policy", ["", TWO_SLOTS], ids=["automatic", "manual"])
+def test_a_hot_row_with_no_control_connection(new_db, proxy, policy):
+    db = new_db()
+    db.execute("CREATE TABLE t AS SELECT 0 n")
+    p = proxy(policy, db=db, env=BY_DEFAULT)
+    db.execute(f"ALTER ROLE {CONTROL_ROLE} NOLOGIN")
+    theirs = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s"
+    db.execute(theirs, [CONTROL_ROLE])
+    holder = p.connect(autocommit=False)
+    holder.execute("UPDATE t SET n = n + 1")
+    rivals = [background(p.connect().execute, "UPDATE t SET n = n + 1") for _ in range(8)]
+    wait_until(lambda: len(db.active("SET n = n + 1")) >= 2)
+    assert background(holder.execute, "TABLE t").result(20).fetchone() == (1,)
+    holder.commit()
+    assert [run.result(20).rowcount for run in rivals] == [1] * 8
