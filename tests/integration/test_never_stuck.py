@@ -34,7 +34,7 @@ def test_a_migration_whose_lock_is_held_on_a_second_connection(proxy, gate, row)
     p = proxy(TWO_SLOTS, env=BY_DEFAULT)
     rivals = [background(p.connect().execute, gate.sql) for _ in range(8)]
     wait_until(gate.held)
-    background(p.connect().execute, "ALTER TABLE t ADD m int").result(20)
+    background(p.connect().execute, "UPDATE t SET n = 1").result(20)
     gate.wait(4)
     p.wait_for_sample()
     assert (p.running("q"), p.waiting("q")) == (4, 4)

@@ -163,7 +163,7 @@ class Sampler:
 
     def forget_locks(self) -> None:
         """Without samples, nobody would see a lock go."""
-        self._note_blockers({}, time.monotonic())
+        self._note_blockers({}, set(), time.monotonic())
 
     def forget_ended(self) -> None:
         clients = self._manager.clients

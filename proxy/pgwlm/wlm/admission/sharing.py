@@ -34,7 +34,7 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
             load = capacity.charged.get(query)
             size = min(1.0, predictor.profile(query).awake) if load is None else load.size / CORE
             demand += query.priority * size
-            if running.passed and now - query.since < SHORT_SECONDS:
+            if running.passed and now - query.since < SHORT_SECONDS and not predictor.blind:
                 passing += size
     capacity.see_passing(passing, seconds)
     cores = capacity.shared_cores()
