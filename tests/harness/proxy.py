@@ -18,7 +18,8 @@ _STEADY = {"PGWLM_RELIEVE_AFTER": "0", "PGWLM_CPU_PRIORITY": "false"}
 class Proxy(ProxyProcess, Endpoint):
     def __init__(self, cluster, upstream, policy, flags, **options):
         Endpoint.__init__(self, cluster)
-        env = _STEADY | (options.pop("env", None) or {})
+        sized = "cores" in policy  # else the count would be measured, beside other tests
+        env = _STEADY | ({} if sized else {"PGWLM_CORES": "8"}) | (options.pop("env", None) or {})
         ProxyProcess.__init__(self, upstream, policy, flags, env=env, **options)
         self._signalled_to_end = False
 

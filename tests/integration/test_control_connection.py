@@ -69,7 +69,7 @@ def watch(url, scenario):
     """Runs a coroutine function beside a Monitor that has no proxy around it."""
 
     async def main():
-        settings = Settings(upstream=url)
+        settings = Settings(upstream=url, cpu_priority=False)
         manager = WorkloadManager(Policy((Queue("q"),), "q"), settings, time.monotonic())
         monitor = Monitor(settings, manager)
         running = asyncio.create_task(monitor.run())

@@ -1,5 +1,7 @@
 """Work that a queue could wedge: loops through the proxy, locks held elsewhere, lost samples."""
 
+import json
+
 import pytest
 
 from pgwlm.cli.sandbox.proxy import CONTROL_ROLE
@@ -57,3 +59,15 @@ def test_a_hot_row_with_no_control_connection(new_db, proxy, policy):
     assert background(holder.execute, "TABLE t").result(20).fetchone() == (1,)
     holder.commit()
     assert [run.result(20).rowcount for run in rivals] == [1] * 8
+
+
+def test_with_pg_monitor_alone_the_cores_are_measured_under_load_and_shown(proxy):
+    p = proxy(env={"PGWLM_CORES": ""})
+    p.wait_for_log("the server's cores: 8, guessed from max_parallel_workers")
+    clients = [p.connect() for _ in range(2)]
+    runs = [background(each.execute, "DO $$ BEGIN LOOP END LOOP; END $$") for each in clients]
+    p.wait_for_log(r"the server's cores: \d+, measured by timing")
+    assert "by timing" in json.loads(p.get("/api/state")[1])["server"]["cores_source"]
+    for client, run in zip(clients, runs, strict=True):
+        client.cancel_safe()
+        assert run.exception().sqlstate == "57014"

@@ -100,7 +100,7 @@ def test_higher_priority_and_shorter_work_are_less_nice():
     by_priority = niceness({name: Heavy(1, PRIORITIES[name]) for name in list(PRIORITIES)[:5]})
     assert list(by_priority.values()) == [19, 16, 13, 10, 7]
     by_length = niceness({seconds: Heavy(seconds, 1) for seconds in (0.1, 1, 1.5, 4)})
-    assert by_length == {0.1: 0, 1: 11, 1.5: 11, 4: 19}
+    assert by_length == {0.1: 7, 1: 11, 1.5: 11, 4: 19}
 
 
 @pytest.mark.parametrize("rivals", [0, 1, 5])

@@ -187,8 +187,8 @@ class CpuPriority:
 
     def _length(self, query: Query, now: float) -> float:
         """0 for a statement that is never made nicer."""
-        predictor = self._predictor
-        if query.home.observe or query.priority >= CRITICAL or predictor.profile(query).sleeps:
+        predictor, profile = self._predictor, self._predictor.profile(query)
+        if query.home.observe or query.priority >= CRITICAL or (profile.sleeps and profile.runs):
             return 0.0
         return max(
             0.0 if predictor.is_unknown(query) else predictor.seconds(query), now - query.since

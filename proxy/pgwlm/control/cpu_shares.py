@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Final, Generic, NamedTuple, TypeVar
 
 NICEST: Final = 19
+_LEAST_NICE: Final = 7  # any heavy statement gives way to those that aren't
 GUARANTEED: Final = 0.6  # of an even share among the heavy statements
 _STEPS_PER_PRIORITY: Final = 3  # for each doubling: the kernel's weight grows by a quarter a step
 _STEPS_PER_LENGTH: Final = 4
@@ -38,7 +39,7 @@ def niceness(heavy: Mapping[Key, Heavy]) -> dict[Key, int]:
         for key, (seconds, priority) in heavy.items()
     }
     least = min(claims.values(), default=0.0)
-    return {key: max(0, NICEST - round(claim - least)) for key, claim in claims.items()}
+    return {key: max(_LEAST_NICE, NICEST - round(claim - least)) for key, claim in claims.items()}
 
 
 class Guarantee(Generic[Key]):

@@ -72,6 +72,12 @@ class Snapshot:
             "observe": manager.settings.observe,
             "accepting": parts.listener.accepting,
             "control_connected": parts.monitor.connected,
+            "server": {
+                "cores": parts.monitor.cores,
+                "cores_source": parts.monitor.cores_source,
+                "cpu_priority": parts.monitor.cpu_priority,
+                "throttles": parts.monitor.throttles,
+            },
             "server_reachable": parts.monitor.connected or parts.monitor.refused,
             "refused_reload": self._refused_reload(),
             "connections": parts.listener.connections,

@@ -125,9 +125,8 @@ def test_a_cancel_during_a_question_stops_the_statement_behind_it(start):
 
 def test_a_waiter_in_an_automatic_queue_is_costed_unseen(start):
     world, client = start("cores = 1\n[[queue]]\nname = 'auto'")
-    for _ in range(8):
-        world.occupy()
-        world.wait(0.3)
+    world.manager.sampled(world.now)
+    world.occupy()
     client.send(READ)
     world.wait(1)
     world.release()

@@ -101,6 +101,7 @@ function slots({ running, slots: limit }) {
 export function server({ server }) {
   if (!server) return null;
   const facts = { Cores: `${server.cores}: ${server.cores_source}`, "CPU priority": server.cpu_priority };
+  if (server.throttles.length) facts["Holding back"] = server.throttles.join(" ");
   const rows = Object.entries(facts).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
   return [html("h2", {}, "The server"), html("dl", {}, rows)];
 }
