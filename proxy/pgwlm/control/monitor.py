@@ -44,6 +44,7 @@ _UNSAMPLED: Final = (
     "statements can't be sampled, so automatic queues go by predictions alone, and hold back only"
     " statements that are known to be heavy."
 )
+_GONE: Final = (asyncpg.PostgresConnectionError, asyncpg.OperatorInterventionError)
 _TERMINATE: Final = "SELECT pg_terminate_backend($1)"
 _AWAITS_STANDBY: Final = "SELECT wait_event = 'SyncRep' FROM pg_stat_get_activity($1)"
 
@@ -196,7 +197,8 @@ class Monitor:
         try:
             channel = await Channel.open(self._settings.upstream)
         except FAILURES as failure:
-            self.refused = isinstance(failure, asyncpg.PostgresError)
+            gone = isinstance(failure, _GONE)
+            self.refused = isinstance(failure, asyncpg.PostgresError) and not gone
             raise
         self.refused = False
         try:

@@ -34,12 +34,8 @@ def alarms(state: Json) -> list[str]:
         )
     if not state["accepting"]:
         found.append("The proxy is shutting down and takes no new clients.")
-    if refused := state["refused_reload"]:
-        ago, why = duration(max(1, round(state["time"] - refused["time"]))), refused["error"]
-        found.append(
-            f"A reload was refused {ago} ago, and the configuration from before it is in force"
-            + (f": {why}" if why else ".")
-        )
+    if state["refused_reload"]:
+        found.append("A reload was refused, so an older configuration is in force.")
     return found
 
 
@@ -52,6 +48,9 @@ def _trouble(state: Json) -> Iterator[tuple[str, str]]:
         if queue["paused"]:
             waiting = counted(queue["waiting"], "statement")
             yield "bad", f"{queue['name']} is paused, with {waiting} waiting."
+    if (refused := state["refused_reload"]) and refused["error"]:
+        ago = duration(max(1, round(state["time"] - refused["time"])))
+        yield "warn", f"The reload was refused {ago} ago: {refused['error']}"
 
 
 def _load(state: Json) -> Iterator[tuple[str, str]]:
@@ -93,7 +92,9 @@ def _waits(state: Json) -> Iterator[tuple[str, str]]:
         yield "warn", text
 
     own = [queue for queue in state["queues"] if not queue["builtin"]]
-    clear = [queue["name"] for queue in own if queue not in full and not queue["paused"]]
+    stuck = {name for blocker in state["blockers"] for name in blocker["queues"]}
+    stuck |= {queue["name"] for queue in own if queue in full or queue["paused"]}
+    clear = [queue["name"] for queue in own if queue["name"] not in stuck]
     if not state["server_reachable"]:
         return  # queues are empty because nobody can connect
     if len(clear) == len(own) and not full:

@@ -7,6 +7,7 @@ from typing import Final
 
 from pgwlm.sql.masking import display_tag
 from pgwlm.sql.redaction import kept_tags, kept_text
+from pgwlm.sql.statement import PLAIN
 from pgwlm.web.findings import Json
 from pgwlm.web.usage import MAX_LABEL
 from pgwlm.wlm.manager import WorkloadManager
@@ -109,9 +110,6 @@ def _warning(manager: WorkloadManager, query: Query, target: QueueState) -> str 
     full = f"{target.name} is {'paused' if target.paused else 'full'}, so the statement will"
     if query.state != RUNNING:
         return f"{full} wait there."
-    if query.statement.read and not query.run.rows:
-        return (
-            f"{full} be stopped, wait there, and start again from the beginning."
-            " If it can't safely be repeated, it runs on here until there is room."
-        )
+    if query.purity >= PLAIN and not query.run.rows:
+        return f"{full} be stopped, wait there, and start again from the beginning."
     return f"{full} run on here until there is room."

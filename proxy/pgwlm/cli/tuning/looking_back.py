@@ -3,7 +3,7 @@
 import asyncio
 import os
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from datetime import UTC
 from pathlib import Path
@@ -28,6 +28,7 @@ from pgwlm.wlm.tuning.history import percentile
 
 MOST_REPLAYED: Final = 5000  # statements; `pgwlm simulate` replays any number
 _NO_PROXY: Final = Policy((Queue("all", query_concurrency=None),), "all")
+_UNSAMPLED: Final = Settings(sample_interval=86_400.0)  # nothing here would act on a sample
 
 T = TypeVar("T")
 
@@ -81,14 +82,14 @@ def _read(settings: Settings, read: Callable[[Stored], Awaitable[T]]) -> T:
 
 
 async def _stretch(source: Stored, period: Period, found: Json) -> tuple[float, float]:
-    """The whole period if it is small, and else from the step in which most were held up."""
+    """The whole period if it is small, and else from the step in which most time was lost."""
     since = period.since
     if sum(queue["statements"] for queue in found["queues"]) > MOST_REPLAYED:
-        weights: Counter[float] = Counter()
+        weights: defaultdict[float, float] = defaultdict(float)
         for queue in found["queues"]:
-            for time, ended, _, _, held_up in queue["points"]:
-                weights[time] += ended + MOST_REPLAYED * held_up
-        since = weights.most_common(1)[0][0]
+            for time, ended, _, _, lost in queue["points"]:
+                weights[time] += ended + MOST_REPLAYED * lost
+        since = max(weights, key=weights.__getitem__)
     return since, min(period.until, await source.nth_arrival(since, MOST_REPLAYED) or period.until)
 
 
@@ -100,7 +101,7 @@ def _savings(base: Candidate, since: float, until: float, bars: Progress) -> Jso
         return None
     history = study.history
     progress = study.counter("Replaying", len(history.records))
-    without = simulator.simulate(history, study.server, _NO_PROXY, Settings(), progress).responses
+    without = simulator.simulate(history, study.server, _NO_PROXY, _UNSAMPLED, progress).responses
     recorded = simulator.as_recorded(history).responses
     members: dict[str, list[int]] = {}
     for index, record in enumerate(history.records):

@@ -11,7 +11,7 @@ from pgwlm.wlm.queues.histogram import Histogram
 from pgwlm.wlm.totals import OTHERS
 
 MOST_STATEMENTS: Final = 10
-COLUMNS: Final = ("time", "ended", "wait_p95", "run_p95", "held_up")
+COLUMNS: Final = ("time", "ended", "wait_p95", "run_p95", "held_up_time")
 _EXCERPT: Final = 300
 
 
@@ -54,8 +54,8 @@ def _queue(name: str, steps: list[Json], waits: Json | None, runs: Json | None) 
         "wait": _spread(waits),
         "run": _spread(runs),
         "points": [
-            (r["time"], r["statements"], r["wait_p95"] / 1e6, r["run_p95"] / 1e6, r["held_up"])
-            for r in steps
+            (row["time"], row["statements"], *(row[name] / 1e6 for name in COLUMNS[2:]))
+            for row in steps
         ],
     }
 

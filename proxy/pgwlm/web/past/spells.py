@@ -14,7 +14,7 @@ MOST_PER_QUEUE: Final = 3  # so that a queue that always waits hides no other
 _MUCH_SLOWER: Final = 3.0  # than the queue's usual p95
 _NOTICEABLY_SLOWER: Final = 100_000  # microseconds
 _FEWEST_FOR_P95: Final = 20
-_JOINS_WITHIN: Final = 120.0
+_JOINS_WITHIN: Final = 30.0
 _LIKELY: Final = 0.3  # of the time that was lost
 
 

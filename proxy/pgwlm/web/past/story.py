@@ -67,7 +67,8 @@ def slot_holders(causes: list[Json]) -> str:
         shares[cause["user_name"] + application] += cause["seconds"]
     top, total = shares.most_common(3), sum(shares.values()) or 1
     names = [name if len(shares) == 1 else f"{name} {seconds / total:.0%}" for name, seconds in top]
-    return f"The slots were held by {', '.join(names)}.{_ran(causes[0], 'Most went to')}"
+    largest = _ran(causes[0], "The largest share went to the likes of")
+    return f"The slots were held by {', '.join(names)}.{largest}"
 
 
 def _ran(cause: Json, lead: str) -> str:

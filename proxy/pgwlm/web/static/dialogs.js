@@ -84,7 +84,7 @@ export async function followStatement(state) {
 export function drawStatement() {
   const { id, state, row, story, ended, missing } = shown;
   const live = row !== null && !ended;
-  const marks = live ? flags(row, state.queues) : ended && (story || row) && badge(story?.outcome ?? "ended", "warn");
+  const marks = live ? flags(row, state.queues) : ended && (story || row) && badge(story?.outcome ?? "ended", story?.outcome === "completed" ? "ok" : "warn");
   const body = story ? told(story) : row ? details(row) : empty(missing || "Looking…");
   show($("#statement"), html("h2", {}, `Query ${id}`, marks), body);
   $("#statement-actions").hidden = !(live && state.authorized);

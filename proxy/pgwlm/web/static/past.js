@@ -12,7 +12,8 @@ const RANGES = { "15 min": 900, "1 h": 3600, "6 h": 21_600, "24 h": 86_400, "7 d
 const view = { period: { last: 3600 }, filter: {}, report: null, savings: null, round: 0 };
 
 const around = (time) => ({ since: time, until: time + view.report.step });
-const charts = Object.entries({ wait_p95: "#past-wait-chart", run_p95: "#past-run-chart" }).map(
+const CHARTS = { held_up_time: "#lost-chart", wait_p95: "#past-wait-chart", run_p95: "#past-run-chart" };
+const charts = Object.entries(CHARTS).map(
   ([column, selector]) => [column, new Chart($(selector), () => "No statement ended.", around)],
 );
 
@@ -175,7 +176,7 @@ const PARTS = {
         html("div", { class: "rule" }, row.rule, soft(` in ${row.queue}`)),
         actionBadge(row),
         number(row.count),
-        openStatement(row.last_id, "Open the last"),
+        openStatement(row.last_id, "Last"),
       ]),
     ),
   "#savings": () => savings(view.savings),

@@ -95,10 +95,10 @@ export function waiting(state, narrowed) {
 export const blockers = (state) => [
   html("h2", {}, "Holding locks that others wait for"),
   table(
-    { time: "Pid", who: "User", where: "Blocks", what: "Its latest statement" },
+    { time: "Backend", who: "User", where: "Blocks", what: "Its latest statement" },
     state.blockers.map((row) => [
       row.pid,
-      [row.pid, under(row.direct && "connected directly")],
+      [`pid ${row.pid}`, under(row.direct && "connected directly")],
       [row.user !== null && userName(row.user), under(row.application_name), under(row.state)],
       [counted(row.blocking, "statement"), under(`in ${row.queues.join(", ")}`)],
       sqlLine(row),
@@ -113,7 +113,7 @@ export function ruleActions(state, narrowed) {
     actionKey(row),
     [clock(row.time), under(`id ${row.id}`)],
     userName(row.user),
-    [queueName(row.queue), html("div", { class: "rule" }, `rule ${row.rule}`)],
+    [queueName(row.queue), html("div", { class: "rule" }, row.rule)],
     [sqlLine(row), under(measurements(row.measured).join(", "))],
     [actionBadge(row), html("div", { class: "rule" }, row.note)],
     openStatement(row.id),
