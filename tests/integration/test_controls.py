@@ -239,3 +239,33 @@ def test_the_webhook_hears_of_aborts_full_queues_and_rules_that_ask(proxy, table
         "pgwlm would have aborted 1 statement in queue `q`, by rule `trial`",
         "pgwlm aborted 1 statement in queue `q`, by rule `big`",
     }
+
+
+def test_tenants_of_one_login_take_turns_and_have_caps_of_their_own(db, proxy, gate):
+    db.execute("CREATE TABLE t (id serial, who text)")
+    db.execute("GRANT ALL ON t_id_seq TO PUBLIC")
+    keys = 'fair_by = "Tenant"\nuser_concurrency = 1\n'
+    p = proxy(watched(keys))
+    held = [gate.hold(p.connect(), f"/* tenant='{name}' */ {gate.sql}") for name in "ab"]
+    held.append(background(p.connect().execute, f"/* tenant='a' */ {gate.sql}"))
+    wait_until(lambda: p.waiting("q") == 1)
+    assert p.reload(watched(keys).replace("= 10", "= 1").replace("user_concurrency = 1", ""))
+    for count, name in enumerate("cccd", 2):
+        sql = f"/* tenant='{name}' */ INSERT INTO t (who) VALUES ('{name}')"
+        held.append(background(p.connect().execute, sql))
+        p.wait_for_metric("pgwlm_queue_waiting", count, queue="q")
+    gate.open()
+    assert all(each.result(20) for each in held)
+    assert db.value("SELECT string_agg(who, '' ORDER BY id) FROM t") == "cdcc"
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_one_queue_can_keep_its_reads_out_of_the_short_lane(proxy, table, gate, passes):
+    queue = f'[[queue]]\nname = "q"\nquery_concurrency = 1\nshort_query_queue = {passes:d}'
+    p = proxy(f"short_query_queue = true\n{queue}\nmax_queue_time = '1s'")
+    client = p.connect()
+    for _ in range(5):
+        client.execute(CHART)
+    gate.hold(p.connect())
+    assert client.execute("SELECT 1").fetchone() and is_blocked(client) != passes
+    gate.open()

@@ -4,6 +4,7 @@ Each ledger writes its own totals under a key of its own, so writing them again 
 """
 
 import asyncio
+import logging
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ import asyncpg
 from pgwlm.control.store.rows import storable
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.queues.ledger import SLICES, Ledger
+
+log = logging.getLogger(__name__)
 
 _SECONDS_PER_ROW: Final = 0.003  # many active users are exchanged less often
 _LONGEST_PAUSE: Final = 30.0
@@ -105,7 +108,11 @@ async def _read(
     connection: asyncpg.Connection, ledger: Ledger, key: tuple[object, ...], progress: _Progress
 ) -> int:
     began = await connection.fetchval("SELECT now()")
-    rows = await connection.fetch(_READ, *key, ledger.current - SLICES, progress.read_up_to)
+    try:
+        rows = await connection.fetch(_READ, *key, ledger.current - SLICES, progress.read_up_to)
+    except asyncpg.QueryCanceledError:  # asking for the same again would hold up all history
+        log.warning("queue %r: what users have used elsewhere took too long to read", key[1])
+        rows = []
     for count, (account, *figures) in enumerate(rows, 1):
         ledger.set_elsewhere(account.decode(), *figures)
         if count % _ROWS_AT_ONCE == 0:
