@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psycopg
 import pytest
 
+from pgwlm.cli.sandbox.cluster import connection_url
 from pgwlm.sql.classify import classify
-from tests.harness import background, wait_until
+from tests.harness import CONTROL_ROLE, PASSWORD, background, wait_until
 from tests.harness.policy import rule
 from tests.harness.programs import run_pgwlm
 from tests.integration.monitoring import firings, watched
@@ -80,6 +81,10 @@ def test_changes_reach_the_fleet_and_outlast_reloads_and_restarts(db, proxy, tab
     assert is_blocked(second.connect())
     assert second.reload(watched() + "max_waiting = 9")
     assert second.metric("pgwlm_queue_paused", queue="q") == 1
+    first.config_path.write_text('fleet = "f"\n' + watched())
+    upstream = connection_url(db.port, CONTROL_ROLE, db.name, PASSWORD)
+    checked = run_pgwlm("check", first.config_path, "--upstream", upstream)
+    assert 'Queue "q" is paused (by operator at 127.0.0.1, ' in checked.stdout
     first.stop(), second.stop()
 
     third = proxy(watched(), "--fleet", "f", env=TOKEN)

@@ -1,14 +1,19 @@
 """One look at a server, to tell how a policy would fare there."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+
+import asyncpg
 
 from pgwlm.control.channel import Channel
 from pgwlm.control.facts import Facts, find_access, read_facts
 from pgwlm.control.host import SHORT_OF_MEMORY, Host
 from pgwlm.control.roles import RoleWatcher
 from pgwlm.control.sources import dead_rules, metric_sources
+from pgwlm.control.store.changes import read_changes
 from pgwlm.control.store.harm import neighbours
 from pgwlm.policy.model import Policy
+from pgwlm.wlm.queues.changes import Change
 from pgwlm.wlm.queues.selectors import Names
 
 
@@ -20,9 +25,12 @@ class Survey:
     sources: dict[str, str]
     problems: list[str]
     warnings: list[str]
+    changes: list[Change]
 
 
-async def survey(url: str, policy: Policy, cores: int | None = None) -> Survey:
+async def survey(
+    url: str, policy: Policy, cores: int | None = None, fleet: str | None = None
+) -> Survey:
     channel = await Channel.open(url)
     try:
         facts = await read_facts(channel)
@@ -30,6 +38,9 @@ async def survey(url: str, policy: Policy, cores: int | None = None) -> Survey:
         host = await access.processes.read_host(channel) if access.processes else Host()
         roles = await RoleWatcher(facts.version).changes(channel) or {}
         harms = (await neighbours(channel.fetch)).harms()
+        changes: list[Change] = []
+        with suppress(asyncpg.UndefinedTableError, asyncpg.InsufficientPrivilegeError):
+            changes = await read_changes(channel.fetch, fleet)
     finally:
         channel.close()
     sources = metric_sources(access)
@@ -41,6 +52,7 @@ async def survey(url: str, policy: Policy, cores: int | None = None) -> Survey:
         sources,
         dead_rules(policy, sources, guards=True),
         harms + warnings + missing_groups(policy, frozenset(roles)),
+        changes,
     )
 
 

@@ -221,6 +221,7 @@ class Query:
         self.profile: Profile | None = None
 
         self.route = UNROUTED
+        self.account = self.user  # for turns, caps and budgets; a NUL and its tenant may follow
         self.service_class = 0  # its queue's, or the short lane's while it runs there
         self.slot_count = 1
         self.priority = 1.0
@@ -255,13 +256,6 @@ class Query:
     @property
     def queue_name(self) -> str:
         return self.route.queue.name
-
-    @property
-    def account(self) -> str:
-        """Whose it is, for turns, caps and budgets: its login, then a NUL and its `fair_by` tag."""
-        tag = self.route.queue.fair_by
-        tenant = self.statement.tags.get(tag) if tag else None
-        return f"{self.user}\0{tenant[:MAX_TENANT]}" if tenant else self.user
 
     @property
     def rules(self) -> RuleSet:
@@ -317,6 +311,8 @@ class Query:
         if self.fired and route.queue is not self.route.queue:
             self.fired = ()
         self.route, self.priority = route, priority
+        tenant = self.statement.tags.get(route.queue.fair_by) if route.queue.fair_by else None
+        self.account = f"{self.user}\0{tenant[:MAX_TENANT]}" if tenant else self.user
         self.service_class = route.queue.service_class
 
     def set_route(self, route: Route) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,7 +35,9 @@ def command(
 
     try:
         settings, policy = load(file, {"upstream": upstream}, os.environ)
-        server = _ask(settings.upstream, policy, settings.cores) if upstream else None
+        server = (
+            _ask(settings.upstream, policy, settings.cores, settings.fleet) if upstream else None
+        )
     except ConfigError as problem:
         fail(problem)
 
@@ -43,10 +47,11 @@ def command(
         report = describe(policy) | {"warnings": warnings}
         if server:
             report |= {"sources": server.sources, "errors": problems}
+            report["changes"] = [asdict(change) for change in server.changes]
             report |= {"cores": server.cores, "cores_source": server.cores_source}
         typer.echo(json.dumps(report, indent=2))
     else:
-        _print(policy, server, warnings)
+        _print(policy, settings.timezone, server, warnings)
     if problems:
         fail(*(f"{file}: {text}" for text in problems))
     if not as_json:
@@ -54,7 +59,7 @@ def command(
         typer.echo(f"{file} is valid, with {count}.")
 
 
-def _ask(url: str, policy: "Policy", cores: int | None) -> "Survey":
+def _ask(url: str, policy: "Policy", cores: int | None, fleet: str | None) -> "Survey":
     import asyncio
 
     from pgwlm.control.connect import FAILURES, cause_of
@@ -62,16 +67,28 @@ def _ask(url: str, policy: "Policy", cores: int | None) -> "Survey":
     from pgwlm.policy.errors import ConfigError
 
     try:
-        return asyncio.run(survey(url, policy, cores))
+        return asyncio.run(survey(url, policy, cores, fleet))
     except FAILURES as failure:
         raise ConfigError(f"--upstream: can't ask the server: {cause_of(failure)}") from None
 
 
-def _print(policy: "Policy", server: "Survey | None", warnings: list[str]) -> None:
+def _print(
+    policy: "Policy", timezone: str | None, server: "Survey | None", warnings: list[str]
+) -> None:
+    from pgwlm.policy import schedule
     from pgwlm.policy.model import METRICS
     from pgwlm.policy.summary import summary
 
     lines = [*summary(policy), ""]
+    minute = schedule.minute_of_week(time.time(), timezone)
+    overlaid = [
+        f'Queue "{queue.name}" is in its schedule {schedule.in_words(period)}'
+        for queue in policy.queues
+        for period in schedule.periods_at(queue, minute)
+    ]
+    overlaid += [change.in_words() for change in server.changes] if server else []
+    if overlaid:
+        lines += ["In force now, over the above:", *[f"  {line}" for line in overlaid], ""]
     if server:
         version = server.server_version // 10000
         lines += [f"The server's cores: {server.cores}, {server.cores_source}.", ""]

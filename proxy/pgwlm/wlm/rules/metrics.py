@@ -68,7 +68,7 @@ def refuses(watch: Watch, query: Query, now: float) -> bool:
 def metric_value(name: str, watch: Watch, query: Query, now: float, fresh_since: float) -> float:
     """A sample taken before `fresh_since` counts as unknown."""
     run = query.run
-    if watch.by_budget and METRICS[name] == "budget":
+    if watch.by_budget and name.startswith("user_"):
         return budgets.total(name, watch.rule.window, query, now)
     if watch.rule.action == "refuse":
         return UNKNOWN if query.estimated is None else query.estimated.get(name, UNKNOWN)
