@@ -1,5 +1,6 @@
 """Refusals, blocks, budgets and schedules: their keys, and their work on a virtual clock."""
 
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -13,6 +14,7 @@ from pgwlm.wlm.query import ABORTED, REFUSED
 from pgwlm.wlm.queues.changes import BLOCK, PAUSE, Change
 from pgwlm.wlm.queues.ledger import MAX_ACCOUNTS, SLICES, Ledger
 from pgwlm.wlm.rules.wording import explanation
+from tests.harness.programs import REPOSITORY
 from tests.unit.histories import history, ran, replay
 from tests.unit.policies import policy, refusal, rule
 from tests.unit.virtual_server import VirtualServer
@@ -217,3 +219,9 @@ def test_what_is_not_yet_saved_outranks_the_store_and_unknown_kinds_are_kept():
     manager.follow_changes(server.now)
     assert not manager.queues["q"].paused and later in changes.current.values()
     assert server.submit("chart", 1).verdict
+
+
+def test_every_recipe_loads_without_a_warning():
+    page = (REPOSITORY / "docs" / "recipes.md").read_text(encoding="utf-8")
+    recipes = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert {policy(each).warnings for each in recipes} == {()}
