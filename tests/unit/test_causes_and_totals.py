@@ -1,0 +1,149 @@
+"""Who was in a statement's way, the totals by minute, and the spells that are found in them."""
+
+import asyncio
+import time
+
+import pytest
+
+from pgwlm.sql.classify import classify
+from pgwlm.web.past.remembered import Remembered
+from pgwlm.web.past.report import report
+from pgwlm.web.past.source import Period
+from pgwlm.web.past.spells import find_spells
+from pgwlm.wlm import interventions, totals
+from pgwlm.wlm.cause import LOCK, MAX_CAUSES, PAUSE, SLOT, Causes, Holder
+from pgwlm.wlm.query import CANCELLED, Query
+from tests.unit.virtual_server import VirtualServer
+
+NOON = 1_800_000_000.0  # the start of a minute
+
+
+@pytest.fixture
+def server(monkeypatch):
+    server = VirtualServer('[[queue]]\nname = "q"\nquery_concurrency = 3')
+    server.manager.journal.recording = True
+    monkeypatch.setattr(time, "time", lambda: NOON + server.now - 1000)
+    return server
+
+
+def sleeper(server, seconds, user="app", name="t", **traits):
+    return server.submit(name, seconds, user, processes=0, **traits)
+
+
+def blame(job):
+    return {(each.kind, each.holder.user): each.seconds for each in job.query.causes.ranked()}
+
+
+def looked_back(server):
+    return asyncio.run(report(Remembered(server.manager, ""), Period(NOON, NOON + 3600)))
+
+
+def test_a_wait_is_shared_among_those_who_held_the_slots(server):
+    holders = [sleeper(server, 30, user) for user in ("etl", "etl", "ann")]
+    waiter = sleeper(server, 0.01)
+    server.run(31)
+    assert [job.query.causes for job in holders] == [None] * 3
+    found = blame(waiter)
+    assert 24 <= sum(found.values()) <= 30
+    assert found[SLOT, "etl"] == pytest.approx(2 * found[SLOT, "ann"])
+    (spell,) = looked_back(server)["spells"]
+    assert spell["cause"].startswith("The slots were held by etl 67%, ann 33%.")
+    assert (spell["since"], spell["until"]) == pytest.approx((NOON, NOON + 30), abs=0.1)
+
+
+def test_a_pause_is_a_cause(server):
+    interventions.pause(server.manager, "q", True, server.now)
+    waiter = sleeper(server, 0.01)
+    server.run(2)
+    interventions.pause(server.manager, "q", False, server.now)
+    server.run(1)
+    assert list(blame(waiter)) == [(PAUSE, "")]
+    assert looked_back(server)["spells"][0]["cause"] == "The queue was paused."
+
+
+def test_whoever_blocks_the_holders_of_the_slots_is_blamed_for_the_wait(server):
+    loader = server.connect("loader")
+    server.complete("LOCK TABLE t", 0.01, on=loader, lock="t")
+    blocked = [sleeper(server, 0.01, "bi", lock="t") for _ in range(3)]
+    waiter = sleeper(server, 0.01)
+    heads = {job.query.client.pid: [loader.pid] for job in blocked}
+    seen = Holder(loader.pid, "loader", "", "idle in transaction", b"EXPLAIN", "utf-8")
+    server.manager.delays.see_locks(heads, [seen])
+    server.run(0.8)
+    assert list(blame(waiter)) == [(LOCK, "loader"), (SLOT, "bi")]
+    holder = blocked[0].query.causes.ranked()[0].holder
+    assert (holder.text, holder.state, holder.direct) == (b"LOCK TABLE t", seen.state, False)
+
+
+def test_many_holders_of_slots_push_out_no_holder_of_a_lock():
+    causes = Causes(0.0)
+    causes.add(LOCK, Holder(1, "culprit", "", "idle", b"", "utf-8"), 0.1)
+    for number in range(100):
+        causes.add(SLOT, Holder(2, f"user{number}", "", "running", b"", "utf-8"), float(number))
+    users = [each.holder.user for each in causes.ranked()]
+    assert (users[:2], len(users)) == (["culprit", "user99"], MAX_CAUSES)
+
+
+def test_totals_count_everything_within_their_bounds(server):
+    client, kept = server.connect(), server.manager.journal.totals
+    statements = [classify(f"SELECT * FROM t{n}".encode()) for n in range(totals.MAX_TALLIES + 50)]
+    for _ in range(6):
+        server.now += 60
+        for statement in statements:
+            kept.add(Query(client, statement, b"", server.now), server.now)
+    tallies = kept.minutes[-1].tallies.values()
+    assert sum(each.statements for each in tallies) == len(statements)
+    assert [each.statements for each in tallies if each.fingerprint == totals.OTHERS] == [50]
+    assert len(kept.minutes) == 4
+
+    kept.forget_stored()
+    assert len(kept.minutes) == 4
+    for queue in (each for minute in kept.minutes for each in minute.queues.values()):
+        queue.stored = queue.statements
+    kept.forget_stored()
+    assert len(kept.minutes) == 2
+
+
+def test_a_queue_that_ran_slowly_without_waiting_names_the_busiest_user(server):
+    for seconds in (0.02, 0.02, 0.5):
+        began = server.now
+        sleeper(server, 100 * seconds, "etl", "big")
+        server.complete("small", seconds, 30, user="bi", processes=0)
+        server.run(began + 60.5 - server.now)
+    (spell,) = looked_back(server)["spells"]
+    assert (spell["since"], spell["held_up"]) == (NOON + 120, 0)
+    assert "The busiest user was etl" in spell["cause"]
+
+
+def test_spells_are_joined_only_when_close_and_the_worst_are_kept():
+    def step(minute, lost):
+        start = 60 * minute
+        times = {"time": start, "held_since": start, "held_until": start + 50}
+        return times | {
+            "statements": 9,
+            "run_p95": 1,
+            "held_up": int(lost > 0),
+            "held_up_time": lost,
+        }
+
+    losses = {0: 5, 1: 5, 9: 1, 10: 0, 11: 7, 20: 3}
+    spells = find_spells([step(*each) for each in losses.items()])
+    assert [[each["time"] // 60 for each in spell.steps] for spell in spells] == [
+        [0, 1],
+        [11],
+        [20],
+    ]
+
+
+@pytest.mark.parametrize("as_the_fetch_ends", [False, True])
+def test_an_operator_s_cancel_fails_a_cursor_s_next_fetch(server, as_the_fetch_ends):
+    manager, job = server.manager, sleeper(server, 9)
+    number = manager.journal.number(job.query)
+    if not as_the_fetch_ends:
+        job.park()
+    interventions.cancel(manager, interventions.find(manager, number), server.now)
+    server.later.clear()  # the server has nothing to cancel
+    if as_the_fetch_ends:
+        job.park()
+    job.send()
+    assert (job.query.outcome, job.verdict.sqlstate, manager.parked) == (CANCELLED, "57014", {})
