@@ -2,7 +2,7 @@
 
 Each shape runs alone and beside a flood from another login: once through PgBouncer with no limit,
 and twice through a new pgwlm, cold and then warm. A class's pace is its operations over the time
-until the last one ended. A login that had over half of the server's CPU time through PgBouncer had
+until the last one ended. A login that had over half of the machine's CPU time through PgBouncer had
 more than a fair turn, and its goal is lowered in proportion.
 """
 
@@ -71,6 +71,7 @@ class Bench:
         self.cluster, self._seconds = cluster, seconds
         self.archive = cluster.directory / "archive.dump"
         self.rows_per_second = 0
+        self.elapsed = 0.0  # in the last turn
         cluster.configure({}, [f"host all {','.join(LOGINS)} {LOOPBACK}/32 trust"])
         for login in (*LOGINS, CONTROL_ROLE):
             cluster.add_login(login)
@@ -125,6 +126,7 @@ class Bench:
             working.discard(client)
 
         await asyncio.gather(*(repeat(*pair) for pair in clients))
+        self.elapsed = time.monotonic() - began
         await asyncio.gather(*(client.close() for _, client in clients))
         return {each: done[each] / (ended[each] - began) for each in classes}
 
@@ -137,11 +139,11 @@ def one_round(bench, classes, upstream):
     """For each class: its pace through PgBouncer, its login's share there, and pgwlm's ratios."""
     with PgBouncer(bench.cluster.port, dict.fromkeys(LOGINS, ""), NO_LIMIT) as bouncer:
         theirs = bench.turn(bouncer.port, classes)
+        total = bench.elapsed * psutil.cpu_count()
         cpu = bench.cpu_by_login()
     with ProxyProcess(upstream) as proxy:
         proxy.wait_for_log("control connection")
         cold, warm = [bench.turn(proxy.port, classes) for _ in range(2)]
-    total = sum(cpu[login] for login in LOGINS)
     return {
         each: (pace, cpu[login_of(each)] / total, cold[each] / pace, warm[each] / pace)
         for each, pace in theirs.items()

@@ -19,19 +19,22 @@ from bench import protection_workloads
 from bench.measuring import describe_setup, progress, run_benchmark
 from bench.protection_contenders import (
     AUTOMATIC,
+    CALLS,
     COLD,
     DIRECT,
+    DIRECT_CALLS,
     IDEAL,
     IDLE,
     LOGINS,
     MANUAL,
-    RENICING,
+    MEASURING,
     ROLE_POOLS,
     SHARED_POOL,
+    UNNICED,
     Contender,
     started,
 )
-from bench.protection_load import Load
+from bench.protection_load import RUN_FUNCTION, Load
 from bench.protection_report import Result, describe_run, plot, report
 from pgwlm.cli.sandbox.cluster import Cluster
 from pgwlm.cli.sandbox.proxy import CONTROL_ROLE, install
@@ -75,11 +78,13 @@ class Bench:
         size = self._arguments.size
         cluster = self._cluster_with(name, workload)
         cluster.sql(f"TRUNCATE {workload.load_table}; CHECKPOINT")
-        with started(contender, cluster, self._upstream) as urls:
-            if contender.kind in (AUTOMATIC, RENICING):
+        with started(contender, cluster, self._upstream, self._arguments.renice) as urls:
+            if contender.kind in (AUTOMATIC, UNNICED, MEASURING, CALLS):
                 uvloop.run(Load(workload, urls, -1 - seed, size).learn())
                 cluster.sql(f"TRUNCATE {workload.load_table}")
-            load = Load(workload, urls, seed, size)
+            if contender.kind == MEASURING:  # it can count the cores only under load
+                uvloop.run(Load(workload, urls, -1 - seed, size / 2).run("flood", warm=True))
+            load = Load(workload, urls, seed, size, calls=contender.kind in (CALLS, DIRECT_CALLS))
             if contender.kind == IDEAL:
                 return uvloop.run(load.ideal_mix())
             scenario = "idle" if contender.kind == IDLE else scenario
@@ -96,7 +101,7 @@ class Bench:
         if name not in self._loaded:
             self._loaded.add(name)
             self._cluster.sql(
-                f"\\set scale {self._arguments.size:f}\n{workload.setup}"
+                f"\\set scale {self._arguments.size:f}\n{workload.setup}{RUN_FUNCTION}"
                 "GRANT ALL ON ALL TABLES IN SCHEMA public TO PUBLIC; VACUUM ANALYZE"
             )
         return self._cluster
@@ -123,28 +128,31 @@ def best_manual_for_mix(measure):
     return best
 
 
-def finalists(measure, scenario):
+def finalists(measure, scenario, with_pools):
     pools = [Contender(SHARED_POOL, (size,)) for size in SHARED_POOL_SIZES]
+    swept = []
     if scenario == "mix":
-        shared = min(pools[:-1], key=lambda each: measure(each).mean())
         manual = best_manual_for_mix(measure)
         # A pool per role limits the same thing as a queue per class, so it needs no search.
         by_role = [Contender(ROLE_POOLS, sizes) for sizes in (manual.sizes, (8, 1, 1, 1), (2,) * 4)]
-        swept = [shared, min(by_role, key=lambda each: measure(each).mean()), manual]
-        return [Contender(DIRECT), *swept, *map(Contender, (AUTOMATIC, RENICING, IDEAL))]
-    # By latency alone: a small shared pool wins on throughput by starving the dashboards.
-    swept = [min(pools, key=lambda each: measure(each).percentile("dashboard", 95))] + [
-        best_under_flood(measure, [Contender(kind, (8, slots, 1, 1)) for slots in SLOTS[:3]])
-        for kind in (ROLE_POOLS, MANUAL)
-    ]
-    automatic = map(Contender, (AUTOMATIC, COLD, RENICING))
+        if with_pools:
+            swept = [min(sizes, key=lambda c: measure(c).mean()) for sizes in (pools[:-1], by_role)]
+        return [Contender(DIRECT), *swept, manual, *map(Contender, (AUTOMATIC, UNNICED, IDEAL))]
+    if with_pools:
+        # By latency alone: a small shared pool wins on throughput by starving the dashboards.
+        swept = [min(pools, key=lambda each: measure(each).percentile("dashboard", 95))] + [
+            best_under_flood(measure, [Contender(kind, (8, slots, 1, 1)) for slots in SLOTS[:3]])
+            for kind in (ROLE_POOLS, MANUAL)
+        ]
+    automatic = map(Contender, (AUTOMATIC, COLD, UNNICED, MEASURING, DIRECT_CALLS, CALLS))
     return [Contender(IDLE), Contender(DIRECT), *swept, *automatic]
 
 
 def compare(bench, workload, scenario, arguments):
     """Each finalist's result over the rounds. Who goes first rotates."""
-    contenders = finalists(lambda c: Result([bench.run(workload, scenario, c, SWEEP)]), scenario)
-    contenders = [each for each in contenders if arguments.renice or each.kind != RENICING]
+    contenders = finalists(
+        lambda c: Result([bench.run(workload, scenario, c, SWEEP)]), scenario, arguments.pools
+    )
     runs = {contender: [] for contender in contenders}
     for round_ in range(1, arguments.rounds + 1):
         first = 3 * round_ % len(contenders)
@@ -163,7 +171,8 @@ def parse_arguments():
     add("--results", type=Path, help="a file that keeps the runs, to go on or report from")
     add("--budget", type=float, default=float("inf"), help="start no run after so many seconds")
     add("--plot", type=Path, help="a PNG file to write; needs matplotlib")
-    add("--no-renice", dest="renice", action="store_false", help="leave out --cpu-priority")
+    add("--no-renice", dest="renice", action="store_false", help="where pgwlm lacks the rights")
+    add("--no-pools", dest="pools", action="store_false", help="skip what the goals can do without")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not 0.01 <= arguments.size <= 1000:
         parser.error("--rounds must be at least 1, and --size from 0.01 to 1000")

@@ -9,7 +9,7 @@ from bench.pgbouncer import PgBouncer
 from bench.protection_load import CLASSES
 from pgwlm.cli.sandbox.cluster import connection_url
 from pgwlm.cli.sandbox.host import SandboxError
-from pgwlm.cli.sandbox.proxy import ProxyProcess
+from pgwlm.cli.sandbox.proxy import CONTROL_ROLE, ProxyProcess
 
 SHARED_LOGIN = "everyone"
 LOGINS = (SHARED_LOGIN, *CLASSES)
@@ -22,7 +22,10 @@ ROLE_POOLS = "PgBouncer, pool per role"
 MANUAL = "pgwlm manual"
 AUTOMATIC = "pgwlm automatic"
 COLD = "pgwlm automatic, cold"
-RENICING = "pgwlm --cpu-priority"
+UNNICED = "pgwlm --no-cpu-priority"
+MEASURING = "pgwlm, pg_monitor only"  # as on a managed service: no /proc and no CPU priority
+DIRECT_CALLS = "direct, flood of calls"  # each on a new connection, in new text
+CALLS = "pgwlm automatic, flood of calls"
 
 
 class Contender(NamedTuple):
@@ -49,13 +52,13 @@ def _fill_pool(url, size):
 
 
 @contextmanager
-def started(contender, cluster, upstream):
+def started(contender, cluster, upstream, renice):
     """Gives each class's URL. Only those that tell classes apart by role get a login for each."""
     kind, sizes = contender
     users = dict.fromkeys(LOGINS, cluster.password)
     by_role = kind in (ROLE_POOLS, MANUAL)
     with ExitStack() as stack:
-        if kind in (IDLE, DIRECT, IDEAL):
+        if kind in (IDLE, DIRECT, DIRECT_CALLS, IDEAL):
             port = cluster.port
         elif kind in (SHARED_POOL, ROLE_POOLS):
             pools = {
@@ -69,10 +72,12 @@ def started(contender, cluster, upstream):
                 _fill_pool(connection_url(port, user, name, cluster.password), size)
         else:
             policy = manual_policy(sizes) if kind == MANUAL else ""
-            flags = ["--cpu-priority"] if kind == RENICING else []
-            proxy = stack.enter_context(ProxyProcess(upstream, policy, flags))
+            nices = renice and kind not in (MANUAL, UNNICED, MEASURING)
+            flags = [] if nices else ["--no-cpu-priority"]
+            url = cluster.url(CONTROL_ROLE) if kind == MEASURING else upstream  # no schema wlm
+            proxy = stack.enter_context(ProxyProcess(url, policy, flags))
             port = proxy.port
-            if flags and (verdict := proxy.wait_for_log("--cpu-priority (.*)")[1]) != "is on":
+            if nices and (verdict := proxy.wait_for_log("--cpu-priority (.*)")[1]) != "is on":
                 raise SandboxError(f"--cpu-priority {verdict} Or pass --no-renice.")
         yield {
             name: connection_url(

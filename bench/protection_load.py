@@ -18,9 +18,12 @@ import asyncpg
 
 CLASSES = ("dashboard", "report", "science", "load")
 FLOOD_CLIENTS = 24
-DASHBOARDS_PER_SECOND = 40
 DASHBOARD_CONNECTIONS = 16
 IDLE_SECONDS = 4.0
+RUN_FUNCTION = """
+CREATE OR REPLACE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql
+AS $$ BEGIN EXECUTE sql; END $$;
+"""
 
 # After AWS's mix. For each class: statements in a burst, and the seconds at which bursts are due.
 BURSTS = {
@@ -51,7 +54,9 @@ def shortest_remaining_first(jobs):
 class Load:
     """One run. `urls` says where each class connects. `size` is 1 for a full run."""
 
-    def __init__(self, workload, urls, seed, size):
+    def __init__(self, workload, urls, seed, size, calls=False):
+        """With `calls`, the flood connects for each query, and hides it in a function."""
+        self._calls = itertools.count() if calls else None
         self.times = defaultdict(list)
         self._workload = workload
         self._urls = urls
@@ -120,9 +125,9 @@ class Load:
 
         for _ in range(FLOOD_CLIENTS if flooding else 0):
             tasks.create_task(client())
-        arrivals, due = Random(self._seed), start
+        arrivals, due, rate = Random(self._seed), start, self._workload.dashboards_per_second
         for text in self._statements(self._workload.dashboards):
-            due += arrivals.expovariate(DASHBOARDS_PER_SECOND)
+            due += arrivals.expovariate(rate)
             await asyncio.sleep(due - time.monotonic())
             over = (
                 len(ends) == FLOOD_CLIENTS if flooding else due > start + IDLE_SECONDS * self._size
@@ -179,6 +184,11 @@ class Load:
         self.times[label].append(time.monotonic() - due)
 
     async def _send(self, name, statement):
+        if self._calls and name == "report":
+            connection = await asyncpg.connect(self._urls[name], ssl=False)
+            await connection.execute(f"SELECT run($q${statement}$q$) AS r{next(self._calls)}")
+            await connection.close()
+            return
         connection = await self._idle[name].get()
         if name == "load":
             await connection.copy_to_table(self._workload.load_table, source=io.BytesIO(statement))

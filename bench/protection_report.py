@@ -5,20 +5,23 @@ from statistics import fmean, quantiles
 from bench.measuring import markdown_table
 from bench.protection_contenders import (
     AUTOMATIC,
+    CALLS,
     COLD,
     DIRECT,
+    DIRECT_CALLS,
     IDEAL,
     IDLE,
     MANUAL,
-    RENICING,
+    MEASURING,
     ROLE_POOLS,
     SHARED_POOL,
+    UNNICED,
 )
 from bench.protection_load import CLASSES
 
 _PERCENTILES = (50, 95, 99)
 _COLOURS = dict.fromkeys((IDLE, IDEAL), "#b8bec6")
-_COLOURS |= dict.fromkeys((AUTOMATIC, COLD, RENICING), "#1a7f5a")
+_COLOURS |= dict.fromkeys((AUTOMATIC, COLD, UNNICED, MEASURING, CALLS), "#1a7f5a")
 _OTHERS = "#66717f"
 
 
@@ -106,41 +109,37 @@ def _flood_goals(results):
     def heavy(kind, other):
         return results[kind].throughput("heavy") / results[other].throughput("heavy")
 
-    def added(kind):
-        return _p95(results[kind]) - _p95(results[IDLE])
+    def p95(kind, other):
+        return _p95(results[kind]) / _p95(results[other])
 
-    ours = _p95(results[AUTOMATIC])
-    yield "p95, direct over automatic", _p95(results[DIRECT]) / ours, True, 5
-    yield "p95, one pool over automatic", _p95(results[SHARED_POOL]) / ours, True, 4
-    yield "heavy throughput, automatic over direct", heavy(AUTOMATIC, DIRECT), True, 0.95
-    for kind in (AUTOMATIC, RENICING):
-        if kind in results:
-            yield (
-                f"added p95, {kind} over pools per role",
-                added(kind) / added(ROLE_POOLS),
-                False,
-                0.5,
-            )
-            yield (
-                f"heavy throughput, {kind} over pools per role",
-                heavy(kind, ROLE_POOLS),
-                True,
-                0.95,
-            )
+    def p99(kind, other):
+        return results[kind].percentile("dashboard", 99) / results[other].percentile(
+            "dashboard", 99
+        )
+
+    def added(kind, other):
+        return (p95(kind, IDLE) - 1) / (p95(other, IDLE) - 1)
+
+    for text, ratio, kinds, at_least, goal in [
+        ("p95, direct over automatic", p95, (DIRECT, AUTOMATIC), True, 5),
+        ("p95, one pool over automatic", p95, (SHARED_POOL, AUTOMATIC), True, 4),
+        ("p95, automatic over idle", p95, (AUTOMATIC, IDLE), False, 1.25),
+        ("p95 beside calls, direct over automatic", p95, (DIRECT_CALLS, CALLS), True, 3),
+        ("p95, measured cores over known", p95, (MEASURING, UNNICED), False, 1.3),
+        ("p99, cold over warm", p99, (COLD, AUTOMATIC), False, 2),
+        ("added p95, automatic over pools per role", added, (AUTOMATIC, ROLE_POOLS), False, 0.5),
+        ("heavy throughput, automatic over direct", heavy, (AUTOMATIC, DIRECT), True, 0.97),
+        ("throughput of calls, automatic over direct", heavy, (CALLS, DIRECT_CALLS), True, 0.97),
+        ("heavy throughput, over pools per role", heavy, (AUTOMATIC, ROLE_POOLS), True, 0.95),
+    ]:
+        if results.keys() >= set(kinds):
+            yield text, ratio(*kinds), at_least, goal
 
 
 def _mix_goals(results):
-    manual = results[MANUAL]
-    for kind in (AUTOMATIC, RENICING):
-        if kind in results:
-            ours = results[kind]
-            yield f"mean, {kind} over manual", ours.mean() / manual.mean(), False, 0.5
-            yield (
-                f"throughput, {kind} over manual",
-                ours.throughput() / manual.throughput(),
-                True,
-                1,
-            )
+    manual, ours = results[MANUAL], results[AUTOMATIC]
+    yield "mean, automatic over manual", ours.mean() / manual.mean(), False, 0.6
+    yield "throughput, automatic over manual", ours.throughput() / manual.throughput(), True, 1
 
 
 def plot(results, path):

@@ -15,3 +15,4 @@ class Workload(NamedTuple):
     load_table: str
     load_row: Callable[[Random], str]  # one line for COPY
     load_rows: int  # in one load, at full size
+    dashboards_per_second: float = 40  # beside the flood

@@ -54,4 +54,4 @@ def test_goals_are_reported_as_met_or_missed():
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
     assert ["p95, direct over automatic", "5.00", ">= 5", "met"] in rows
     assert ["p95, one pool over automatic", "3.00", ">= 4", "missed"] in rows
-    assert ["added p95, pgwlm automatic over pools per role", "0.75", "<= 0.5", "missed"] in rows
+    assert ["added p95, automatic over pools per role", "0.75", "<= 0.5", "missed"] in rows

@@ -83,7 +83,7 @@ def test_the_cache_of_zfs_counts_as_available():
     assert describe_host([*rows, ("/proc", "arcstats", arc.format(20_480))]).memory_pressure
 
 
-@pytest.mark.parametrize("cores", [1, 2, 3, 4, 8, 12, 48, 64])
+@pytest.mark.parametrize("cores", [2, 3, 4, 8, 12, 48, 64])
 @pytest.mark.parametrize("first_guess", [1, 8, 100])
 def test_timing_finds_the_cores_when_the_load_follows_the_count(cores, first_guess):
     counter, random, guess = CoreCounter(), Random(0), first_guess

@@ -49,12 +49,24 @@ def _find(pid: int) -> _Process | None:
     return _Process(pid, name, int(fields[1]), int(fields[3]), int(fields[19]))
 
 
-def _usage(pid: int) -> Usage:
+class _Look(NamedTuple):
+    at: float
+    ran: float  # seconds on a core, ever
+    runnable: bool
+
+    def since(self, earlier: "_Look") -> Usage:
+        ran = max(0.0, self.ran - earlier.ran)
+        return Usage(ran, max(0.0, self.at - earlier.at - ran) if self.runnable else 0.0)
+
+
+def _look_at(pid: int, now: float) -> _Look:
+    """The kernel's own count of waiting lags for just the process that it starves."""
     try:
-        ran, waited, _ = Path(f"/proc/{pid}/schedstat").read_bytes().split()
-    except OSError:
-        return Usage(0.0, 0.0)
-    return Usage(int(ran) / 1e9, int(waited) / 1e9)
+        ran = Path(f"/proc/{pid}/schedstat").read_bytes().split()[0]
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
+    except (OSError, IndexError):
+        return _Look(now, 0.0, False)
+    return _Look(now, int(ran) / 1e9, state == b"R")
 
 
 def _autogroup(process: _Process) -> Path | None:
@@ -94,7 +106,7 @@ class CpuPriority:
         self._postmaster: int | None = None
         self._reniced: dict[int, _Reniced] = {}
         self._guarantee = Guarantee[Query]()
-        self._usage: dict[int, Usage] = {}
+        self._looks: dict[int, _Look] = {}
         self._accounted_at = 0.0
 
     @property
@@ -154,17 +166,21 @@ class CpuPriority:
         processes: Mapping[Query, Collection[int]],
         needed: Collection[int],
         cores: int,
+        computing: int,
         now: float,
     ) -> None:
         """Renice each heavy statement's processes, and restore all others.
 
         A backend in `needed` is left alone, because slowing it would slow those that wait for it.
         """
+        stretch = max(1.0, computing / cores)
         heavy = {
             query: Heavy(seconds, query.priority)
             for query in processes
-            if self.attached and (seconds := self._length(query, now)) >= BRIEF_SECONDS
+            if self.attached and (seconds := self._length(query, stretch, now)) >= BRIEF_SECONDS
         }
+        for pid in [pid for query in heavy for pid in processes[query] if pid not in self._looks]:
+            self._looks[pid] = _look_at(pid, now)
         if now >= self._accounted_at + _ACCOUNTING_SECONDS:
             self._account({query: processes[query] for query in heavy}, cores, now)
         wanted = {
@@ -180,30 +196,27 @@ class CpuPriority:
 
     async def restore_all(self) -> None:
         for _ in range(_MOST_TRIES):
-            self.adjust({}, (), 1, time.monotonic())
+            self.adjust({}, (), 1, 0, time.monotonic())
             if not self._reniced:
                 return
             await asyncio.sleep(_AUTOGROUP_PAUSE)
 
-    def _length(self, query: Query, now: float) -> float:
+    def _length(self, query: Query, stretch: float, now: float) -> float:
         """0 for a statement that is never made nicer."""
         predictor, profile = self._predictor, self._predictor.profile(query)
         if query.home.observe or query.priority >= CRITICAL or (profile.sleeps and profile.runs):
             return 0.0
-        return max(
-            0.0 if predictor.is_unknown(query) else predictor.seconds(query), now - query.since
-        )
+        untried = predictor.is_unknown(query) and query.waited < BRIEF_SECONDS
+        expected = 0.0 if untried else predictor.seconds(query)
+        return max(expected, (now - query.since) / stretch)
 
     def _account(self, processes: Mapping[Query, Collection[int]], cores: int, now: float) -> None:
-        before = self._usage
-        self._usage = {pid: _usage(pid) for pids in processes.values() for pid in pids}
+        before = self._looks
+        self._looks = {pid: _look_at(pid, now) for pids in processes.values() for pid in pids}
         used = {}
         for query, pids in processes.items():
-            pairs = [(self._usage[pid], before[pid]) for pid in pids if pid in before]
-            used[query] = Usage(
-                sum(max(0.0, new.ran - old.ran) for new, old in pairs),
-                sum(max(0.0, new.waited - old.waited) for new, old in pairs),
-            )
+            each = [self._looks[pid].since(before[pid]) for pid in pids]
+            used[query] = Usage(sum(it.ran for it in each), sum(it.waited for it in each))
         self._guarantee.account(used, now - self._accounted_at, cores)
         self._accounted_at = now
 

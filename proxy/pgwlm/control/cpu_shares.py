@@ -43,22 +43,26 @@ def niceness(heavy: Mapping[Key, Heavy]) -> dict[Key, int]:
 
 
 class Guarantee(Generic[Key]):
+    """An account for each statement, and one for all, since many end before theirs is overdrawn."""
+
     def __init__(self) -> None:
         self._balances: dict[Key, float] = {}
+        self._common = _LEEWAY
 
     def is_owed(self, key: Key) -> bool:
-        return self._balances.get(key, self._opening()) < 0
+        return self._common < 0 or self._balances.get(key, _LEEWAY) < 0
 
     def account(self, used: Mapping[Key, Usage], seconds: float, cores: int) -> None:
         """For what each heavy statement has used in the last `seconds`."""
         wanted = sum(ran + waited for ran, waited in used.values())
         due = GUARANTEED * min(1.0, cores * seconds / wanted) if wanted else 0.0
-        opening, balances = self._opening(), {}
-        for key, (ran, waited) in used.items():
-            balance = self._balances.get(key, opening) + ran - due * (ran + waited)
-            balances[key] = max(-_LEEWAY, min(balance, _LEEWAY))
-        self._balances = balances
+        gains = {key: ran - due * (ran + waited) for key, (ran, waited) in used.items()}
+        self._common = _bounded(self._common + sum(gains.values()), _LEEWAY * cores)
+        self._balances = {
+            key: _bounded(self._balances.get(key, _LEEWAY) + gain, _LEEWAY)
+            for key, gain in gains.items()
+        }
 
-    def _opening(self) -> float:
-        """A new statement meets the same competition as those before it."""
-        return max(self._balances.values(), default=_LEEWAY / 2)
+
+def _bounded(balance: float, most: float) -> float:
+    return max(-most, min(balance, most))

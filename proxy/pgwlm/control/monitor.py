@@ -293,7 +293,8 @@ class Monitor:
         while True:
             now = time.monotonic()
             if cpu_priority.attached or cpu_priority.busy:
-                cpu_priority.adjust(self._running_here(), sampler.lock_holders, self.cores, now)
+                running, needed = self._running_here(), sampler.lock_holders
+                cpu_priority.adjust(running, needed, self.cores, sampler.computing, now)
             if now - tidied_at >= REFRESH_INTERVAL:
                 tidied_at = now
                 sampler.forget_ended()

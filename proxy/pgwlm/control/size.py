@@ -16,6 +16,7 @@ _SETTLED_PAUSE: Final = 10.0
 _SETTLED_AFTER: Final = 24
 _KEPT: Final = 7  # for each number of busy backends
 _FEWEST: Final = 4
+_FEWEST_CORES: Final = 2  # other programs on the host can make any server look like one
 _WORST_MISS: Final = math.log(2)  # one odd reading weighs no more than this
 
 _BUSY: Final = """(
@@ -88,6 +89,6 @@ class CoreCounter:
         self._readings.setdefault(reading.busy, deque(maxlen=_KEPT)).append(reading)
         readings = [each for kept in self._readings.values() for each in kept]
         if len(readings) >= _FEWEST:
-            cores = best_fit(readings, guess)
+            cores = max(_FEWEST_CORES, best_fit(readings, guess))
             self._agreed = self._agreed + 1 if cores == self.cores else 0
             self.cores = cores
