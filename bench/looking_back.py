@@ -28,33 +28,15 @@ from pgwlm.cli.sandbox.proxy import (
     ProxyProcess,
     install,
 )
+from pgwlm.control.store.schema import FIRST_TOTALS
 from pgwlm.wlm.queues.histogram import BOUNDS
 
 TOKEN = "bench"
 CAUSE = """'[{"cause": "slot", "seconds": 2, "pid": 7, "user_name": "someone", "state": "running",
     "application_name": "a tool", "direct": false, "query": 1, "fingerprint": "5",
     "querytxt": "SELECT region, sum(amount) FROM sales WHERE day > $1"}]'::jsonb"""
-
-
-def spread(of, column):
-    return f"""{of} AS (
-        SELECT minute, queue_name, array_agg(bucket) b, array_agg(n) n, array_agg(s) s, max(s / n) p
-        FROM (SELECT date_trunc('minute', ended_at) AS minute, queue_name, count(*) n,
-                     width_bucket({column} / 1e6::float8, ARRAY{BOUNDS}::float8[]) bucket,
-                     sum({column})::int8 s
-              FROM wlm.query_log GROUP BY 1, 2, 4) cells GROUP BY 1, 2)"""
-
-
-TOTALS = f"""
-INSERT INTO wlm.fingerprint_totals
-SELECT date_trunc('minute', ended_at), 1, fingerprint + 1, count(*), 0, sum(queue_time),
-       sum(exec_time), 0, 0, max(query), max(queue_time + exec_time), user_name, queue_name
-FROM wlm.query_log GROUP BY 1, 3, 12, 13 ORDER BY 1;
-WITH {spread("w", "queue_time")}, {spread("r", "exec_time")}
-INSERT INTO wlm.queue_totals
-SELECT minute, 1, (SELECT sum(n) FROM unnest(w.n) n), 0, w.p, r.p, 5, 5 * w.p, minute,
-       minute + '50 s', queue_name, w.b, w.n, w.s, r.b, r.n, r.s, {CAUSE}
-FROM w JOIN r USING (minute, queue_name) ORDER BY 1;
+CAUSES = f"""
+UPDATE wlm.queue_totals SET causes = {CAUSE} WHERE held_up > 0;
 INSERT INTO wlm.cause_log SELECT query, ended_at, {CAUSE} FROM wlm.query_log WHERE queue_time > 0;
 """
 
@@ -109,7 +91,9 @@ def main():
         with psycopg.connect(cluster.url(SUPERUSER, CONTROL_DATABASE), autocommit=True) as admin:
             admin.execute("SET work_mem = '256MB'; SET jit = off")
             history = HISTORY.format(rows=options.rows).replace("6 days", f"{options.days} days")
-            for sql in (history + TOTALS, "VACUUM ANALYZE", "CHECKPOINT"):
+            admin.execute(history)
+            psycopg.RawCursor(admin).execute(FIRST_TOTALS, [BOUNDS, options.rows])
+            for sql in (CAUSES, "VACUUM ANALYZE", "CHECKPOINT"):
                 admin.execute(sql)
 
         progress("measuring")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 from pathlib import Path
 
 import psycopg
@@ -114,8 +115,12 @@ def test_a_schema_of_the_first_release_upgrades_with_all_its_rows(db, proxy):
     old, new = alice.execute(history).fetchall()[1::4]
     assert old == (2, "/* team='sales' */ INSERT INTO t VALUES (1, 'é')", ["alice", "bi"])
     assert new[0] > 100_000 and new[1:] == ("SELECT $1", ["alice"])
+    wait_until(lambda: db.value("SELECT sum(statements) FROM wlm.queue_totals") == 7)
     window = ("--since", "2000-01-01", "--until", "2200-01-01")
     run_pgwlm("simulate", "--upstream", db.url(CONTROL_ROLE), *window, check=True)
+    done = run_pgwlm("report", "--json", "--upstream", db.url(CONTROL_ROLE), *window, check=True)
+    found = json.loads(done.stdout)
+    assert (sum(queue["statements"] for queue in found["queues"]), found["notes"]) == (7, [])
 
 
 def test_an_upgrade_keeps_rows_views_and_grants(db, tmp_path, monkeypatch):

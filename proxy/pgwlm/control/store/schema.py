@@ -17,6 +17,7 @@ from pgwlm.control.store.harm import OWN_DATABASE, Neighbours, neighbours
 from pgwlm.relay.credentials import scram_verifier
 from pgwlm.sql.quoting import identifier, literal
 from pgwlm.sql.system_names import SYSTEM_FUNCTIONS, SYSTEM_TABLES
+from pgwlm.wlm.queues.histogram import BOUNDS
 
 _SQL: Final = files("pgwlm.control") / "sql"
 MIGRATIONS: Final = {
@@ -33,6 +34,8 @@ _DEFINITIONS: Final = (
     "redshift_history.sql",
     "fleet.sql",
 )
+FIRST_TOTALS: Final = (_SQL / "first_totals.sql").read_text("utf-8")
+_MOST_COUNTED: Final = 500_000  # proxies can store nothing while it runs
 _INSTALL_LOCK: Final = int.from_bytes(b"pgwlm", "big")
 _LONG_TIMEOUT: Final = 24 * 3600.0
 
@@ -222,6 +225,8 @@ async def _migrate(connection: asyncpg.Connection, previous_version: int) -> Non
     for version in sorted(number for number in MIGRATIONS if number > previous_version):
         await _define(connection, MIGRATIONS[version].read_text("utf-8"))
         await connection.execute("INSERT INTO wlm.schema_versions VALUES ($1)", version)
+    if previous_version == 1:
+        await connection.execute(FIRST_TOTALS, BOUNDS, _MOST_COUNTED, timeout=_LONG_TIMEOUT)
 
 
 async def _define(connection: asyncpg.Connection, script: str) -> None:

@@ -100,7 +100,7 @@ def _likely_cause(causes: list[Json]) -> str:
         return "The queue was paused."
     if of(SLOT):
         return slot_holders(of(SLOT))
-    return "Nobody was seen in the way. Another proxy of a fleet may have held the slots."
+    return "Who was in the way is not recorded. In a fleet, it may be another proxy's clients."
 
 
 def _busiest(users: list[Json]) -> str:

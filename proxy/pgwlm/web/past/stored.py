@@ -80,7 +80,9 @@ _EVENTS: Final = """
 _MISSING: Final = """
     SELECT (SELECT coalesce(sum(lost), 0)::int8 FROM wlm.gap_log
             WHERE ended_at >= $1 AND started_at < $2) AS lost,
-           (SELECT role_set IS NULL FROM wlm.svv_wlm_query_history
+           (SELECT role_set IS NULL AND NOT EXISTS (
+                SELECT FROM wlm.queue_totals WHERE minute = date_trunc('minute', ended_at))
+            FROM wlm.svv_wlm_query_history
             WHERE arrived_at >= $1 AND arrived_at < $2 ORDER BY arrived_at LIMIT 1) AS uncounted"""
 
 
@@ -95,7 +97,7 @@ class Stored:
         lost = (
             f"{missing['lost']:,} records could not be stored, so some statements can't be shown."
         )
-        old = "Statements that pgwlm 0.1.0 recorded are left out, as it kept no totals."
+        old = "Some statements that pgwlm 0.1.0 recorded are left out, as it kept no totals."
         return [
             text for text, holds in ((lost, missing["lost"]), (old, missing["uncounted"])) if holds
         ]
