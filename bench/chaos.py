@@ -86,8 +86,8 @@ CALM_SLOTS = {"first": 2, "second": 1, "rest": 2}
 
 
 class Chaos:
-    def __init__(self, cluster, proxy, seed):
-        self.cluster, self.proxy = cluster, proxy
+    def __init__(self, cluster, proxy, seed, pooling):
+        self.cluster, self.proxy, self.pooling = cluster, proxy, pooling
         self.url = connection_url(proxy.port, USER, "postgres", cluster.password)
         self.chance = random.Random(seed)
         self.numbers = itertools.count(1)
@@ -220,7 +220,7 @@ class Chaos:
             "second": self.chance.choice(["second", "renamed"]),
             "rest": self.chance.choice(["query_concurrency = 1", "queue_type = 'auto'"]),
         }
-        await asyncio.to_thread(self.load_policy, POLICY.format(**CALM | changes))
+        await asyncio.to_thread(self.load_policy, self.pooling + POLICY.format(**CALM | changes))
         return True
 
     def load_policy(self, policy):
@@ -307,9 +307,12 @@ def main():
     parser.add_argument("--seconds", type=int, default=600, help="at least 20")
     parser.add_argument("--clients", type=int, default=12)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--pool-size", type=int, help="run in transaction mode, with this pool")
     options = parser.parse_args()
     if options.seconds < 20:
         parser.error("--seconds must be at least 20, or some faults never happen")
+    size = options.pool_size
+    pooling = f'pool_mode = "transaction"\npool_size = {size}\nlogin_timeout = 10' if size else ""
     logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of each broken pipeline
 
     with Cluster({"log_min_error_statement": "panic", "log_error_verbosity": "terse"}) as cluster:
@@ -317,13 +320,14 @@ def main():
         cluster.add_login(CONTROL_ROLE)
         cluster.sql(f"SET ROLE {USER}; {ledger.SCHEMA}")
         print(f"{describe_setup(cluster)}; {options.seconds} s, seed {options.seed}\n")
-        with ProxyProcess(install(cluster), POLICY.format(**CALM)) as proxy:
+        with ProxyProcess(install(cluster), pooling + POLICY.format(**CALM)) as proxy:
             wait_for(lambda: proxy.metric("pgwlm_history_up"), "the proxy's last connection")
             open_files = psutil.Process(proxy.pid).num_fds()
-            chaos = Chaos(cluster, proxy, options.seed)
+            chaos = Chaos(cluster, proxy, options.seed, pooling)
             asyncio.run(chaos.run(options.seconds, options.clients))
             chaos.check_for_leaks(open_files)
             problems = chaos.problems + report(chaos)
+            print(f"Backends handed over: {proxy.metric('pgwlm_backend_handovers_total'):g}")
             print(f"Proxy CPU: {cpu_seconds(proxy.pid):.0f} s")
             with psycopg.connect(cluster.url()) as direct:
                 problems += ledger.audit(chaos.told, direct, cluster.log())

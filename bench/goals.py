@@ -123,6 +123,22 @@ def _crowd(stage, tls):
     yield growth(f"{what}: others' time per query", *times, 1.05)
 
 
+def pooled_clients(stage, count=5000, size=50):
+    with stage.pgwlm(policy(before=f'pool_mode = "transaction"\npool_size = {size}')) as (
+        ours,
+        proxy,
+    ):
+        BUSY(ours, 0)
+        process = psutil.Process(ours.pid)
+        before = process.memory_info().rss
+        with bystanders(ours, count) as clients:
+            for client in clients:
+                client.execute("SELECT repeat('x', 100) FROM generate_series(1, 1000)")
+            each = (process.memory_info().rss - before) / count / 1024
+            basis = f"on {proxy.metric('pgwlm_backends'):g} backends"
+            yield Figure(f"{count:,} pooled clients: memory each", each, 20, "kB", basis)
+
+
 def connections(stage):
     return _crowd(stage, tls=False)
 
@@ -254,6 +270,7 @@ CHECKS = {
     "reaction": reaction,
     "connections": connections,
     "connections-tls": tls_connections,
+    "connections-pooled": pooled_clients,
     "tenfold-sql": sql_size,
     "tenfold-queues": queues,
     "tenfold-rules": rules,

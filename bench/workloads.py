@@ -77,6 +77,12 @@ _ANY = "\\set n random(1, 100000)\n"
 _LOOKUP = "SELECT abalance FROM pgbench_accounts WHERE aid = :n"
 # Text that differs in more than its constants, so that no two statements are analysed alike.
 _NEW_NAMES = f"{_ANY}SELECT abalance AS balance_:n FROM pgbench_accounts WHERE aid = :n;"
+# As pgbench's own, without the one branch row that all its clients would wait for.
+_READ_WRITE = f"""{_ANY}BEGIN;
+UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = :n;
+{_LOOKUP};
+INSERT INTO pgbench_history (tid, bid, aid, delta, mtime) VALUES (1, 1, :n, 1, now());
+END;"""
 _TRACED = f"{_ANY}{_LOOKUP} /*controller='account',traceparent='00-:n-01'*/"
 
 
@@ -144,6 +150,22 @@ _FOUR_SLOTS = {
     "policy": policy("query_concurrency = 4"),
     "pgbouncer": {"pool_mode": "transaction", "default_pool_size": 4},
 }
+
+
+def _pooled(name, size, load, slots=200):
+    """Both in transaction mode, with pools of one size."""
+    ours = f'pool_mode = "transaction"\npool_size = {size}'
+    theirs = {"pool_mode": "transaction", "default_pool_size": size, "max_client_conn": 2000}
+    queues = policy(f"query_concurrency = {slots}", before=ours)
+    return Workload(f"pooled-{name}", load, policy=queues, pgbouncer=theirs)
+
+
+def _thousand(protocol):
+    """pgbench counts its logins as part of the run, and they take most of the warm-up."""
+    load = pgbench(1000, protocol, warm_up=15)
+    return lambda target, seconds: load(target, 2 * seconds) if seconds else None
+
+
 _PLAN_RULE = policy(rules=rule("costly", "query_cost > 1000000"))
 _SETTINGS = policy('query_concurrency = 200\nsettings = { jit = false, work_mem = "8MB" }')
 _AUTOMATIC = policy('queue_type = "auto"')
@@ -182,6 +204,10 @@ WORKLOADS = [
     Workload("login-pooled", pgbench(2, "simple", None, "-C"), unit="login"),
     Workload("full-queue-16", _crowd(16, "simple"), **_FOUR_SLOTS),
     Workload("full-queue-160", _crowd(160, "simple"), **_FOUR_SLOTS),
+    _pooled("simple-1000", 50, _thousand("simple")),
+    _pooled("extended-1000", 50, _thousand("extended")),
+    _pooled("read-write-160", 50, _crowd(160, "simple", _READ_WRITE)),
+    _pooled("full-queue-160", 4, _crowd(160, "simple"), slots=4),
     Workload("plan-rule-16", _crowd(16, "simple"), policy=_PLAN_RULE),
     Workload("plan-rule-160", _crowd(160, "simple"), policy=_PLAN_RULE),
     Workload("settings-16", _crowd(16, "simple"), policy=_SETTINGS),

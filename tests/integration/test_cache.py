@@ -31,6 +31,14 @@ def test_no_connection_gets_an_answer_that_is_not_its_own(db, proxy):
         assert p.wire().exchange(request).rows != p.wire().exchange(request).rows
 
 
+def test_a_client_that_gets_only_hits_is_not_idle_to_the_server(db, proxy, table):
+    client = proxy(CACHING).wire()
+    client.query("SET idle_session_timeout = '2s'")
+    for _ in range(25):
+        assert client.query(COUNT).rows == [("0",)]
+        db.execute("SELECT pg_sleep(0.1)")
+
+
 def test_a_hit_takes_no_slot(db, proxy, gate):
     db.execute("CREATE TABLE t AS SELECT 1 AS n")
     p = proxy(CACHING)

@@ -44,6 +44,7 @@ def test_pg_cancel_backend_reaches_a_waiting_statement_if_the_server_allows(db, 
         (f"SELECT bool_and(pg_cancel_backend(a.pid)) {BY_NAME} AND %s", [True]),
         (f"SELECT * FROM pg_cancel_backend((SELECT pid {BY_NAME}))", None),
         (f'SELECT true {BY_NAME} AND "pg_cancel_backend"(pid + 0); SELECT 2', None),
+        (f"SELECT pg_cancel_backend({waiter.pid}); ROLLBACK", None),
     ):
         waiter.send(wire.query(INSERT), wire.query("SELECT 1"))
         p.wait_for_metric("pgwlm_queue_waiting", 1, queue="q")

@@ -16,7 +16,7 @@ from pgwlm.cli.sandbox.host import clean_environment
 from tests.harness import PASSWORD, background, require
 from tests.harness.programs import run
 from tests.harness.waiting import cancel_once
-from tests.integration.contention import ONE_SLOT, contended, full
+from tests.integration.contention import ONE_SLOT, contended, full, one_slot
 
 SHOP = """
 CREATE TYPE mood AS ENUM ('sad', 'glad');
@@ -45,10 +45,11 @@ DESCRIBE = r"""
 """
 
 
-@pytest.fixture
-def p(db, proxy):
+@pytest.fixture(params=["own backends", "pooled"])
+def p(request, db, proxy):
     db.connect().execute(SHOP)
-    return proxy(ONE_SLOT)
+    with one_slot(proxy, request.param == "pooled") as running:
+        yield running
 
 
 def test_psql_describes_everything_while_the_queue_is_full(db, p):

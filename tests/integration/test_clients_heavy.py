@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import PASSWORD, require
 from tests.harness.programs import REPOSITORY, missing, run
-from tests.integration.contention import ONE_SLOT, contended, full
+from tests.integration.contention import ONE_SLOT, contended, full, one_slot
 
 pytestmark = pytest.mark.heavy
 
@@ -22,10 +22,11 @@ CREATE FUNCTION twice(n int) RETURNS int LANGUAGE sql AS 'SELECT 2 * n';
 """
 
 
-@pytest.fixture
-def p(db, proxy):
+@pytest.fixture(params=["own backends", "pooled"])
+def p(request, db, proxy):
     db.connect().execute(SCHEMA)
-    return proxy(ONE_SLOT)
+    with one_slot(proxy, request.param == "pooled") as running:
+        yield running
 
 
 def present(path):

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tests.harness import background, wait_until, wire
+from tests.integration.contention import crowded, pooled
 
 POLICY = """
 memory = "1GB"
@@ -68,6 +69,7 @@ STATEMENTS = [
     ("ROLLBACK TO a", 0),
     ("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", 0),
     ("SET work_mem = '5MB'", 0),
+    ("SELECT current_setting('geqo_threshold'), '2020-01-02'::date", 0),
     ("SET LOCAL search_path = public", 0),
     ("SET application_name = 'other'", 0),
     ("SET client_encoding = 'LATIN1'", 0),
@@ -136,23 +138,26 @@ def copy_in(chance):
     return [wire.extended(sql), wire.SYNC, *data, end, wire.SYNC]
 
 
-def conversation(seed):
+def conversation(seed, halting):
     """Pieces to send, each with the pause that follows it."""
     chance = random.Random(seed)
     units = chance.choices([simple, ordinary, arbitrary, copy_in], [4, 4, 2, 1], k=12)
-    messages = [message for unit in units for message in unit(chance)]
+    made = [unit(chance) for unit in units]
+    messages = [message for unit in made for message in unit]
     messages += map(wire.query, ["ROLLBACK", "SELECT n FROM t ORDER BY n", f"SELECT '{END}'"])
     data = b"".join(messages)
     boundaries = [sum(map(len, messages[:count])) for count in range(len(messages))]
+    if halting:  # a client that has sent its next batch already does not move
+        return [(b"".join(unit), 0.008) for unit in [*made, messages[-3:]]]
     cuts = sorted({*chance.sample(range(len(data)), 12), *chance.sample(boundaries, 8)})
     pieces = [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
     return [(piece, chance.choice([0, 0.001, 0.01])) for piece in pieces]
 
 
-def transcript(db, endpoint, seed):
+def transcript(db, endpoint, seed, halting=False):
     db.execute("TRUNCATE t; ALTER SEQUENCE s RESTART")
     client = endpoint.wire()
-    for piece, pause in conversation(seed):
+    for piece, pause in conversation(seed, halting):
         client.send(piece)
         time.sleep(pause)  # to vary how the bytes arrive; no outcome depends on it
     replies = client.read_until()
@@ -166,10 +171,23 @@ def committed(db):
     return db.rows("SELECT n FROM t ORDER BY n")
 
 
-@pytest.mark.parametrize("first_seed", [0, 1000])
-def test_transcripts_match(db, proxy, first_seed, conversations=30):
+def create(db):
     db.execute("CREATE TABLE t (n int); CREATE SEQUENCE s")
     db.execute("CREATE PROCEDURE commits() LANGUAGE plpgsql AS 'BEGIN COMMIT; END'")
+
+
+@pytest.mark.parametrize("mode", ["auto", "transaction"])
+def test_transcripts_match_when_each_free_backend_is_taken_at_once(db, proxy, mode, seeds=30):
+    create(db)
+    p = proxy(pooled(mode, 2) + POLICY)
+    with crowded(p, 4):
+        for seed in range(2000, 2000 + seeds):
+            assert transcript(db, p, seed, True) == transcript(db, db, seed, True), f"seed {seed}"
+
+
+@pytest.mark.parametrize("first_seed", [0, 1000])
+def test_transcripts_match(db, proxy, first_seed, conversations=30):
+    create(db)
     db.role("bob")
     p = proxy(POLICY)
     done = threading.Event()

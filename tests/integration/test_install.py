@@ -62,6 +62,11 @@ def test_a_database_of_its_own_is_created_and_backups_go_on(db):
     assert dump_errors(db, "backup", "--enable-row-security", database='own "1') == ""
 
 
+def test_a_template_is_refused_since_every_new_database_would_get_the_schema(db):
+    url = db.url("postgres").rsplit("/", 1)[0] + "/template1"
+    assert "is a template" in run_pgwlm("install", "--upstream", url, check=False).stderr
+
+
 def test_the_harm_of_a_shared_database_is_told_by_install_check_and_serve(db, proxy, tmp_path):
     db.execute("ALTER DATABASE test OWNER TO alice; CREATE TABLE orders ()")
     db.execute("CREATE PUBLICATION everything FOR ALL TABLES")

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -15,6 +16,7 @@ from pgwlm.relay import backend, channel, connection
 from pgwlm.relay.listener import Listener
 from pgwlm.relay.refusal import Refusal
 from pgwlm.relay.upstream import Upstream
+from pgwlm.session.pools import Pools
 from pgwlm.session.shared import Shared
 from pgwlm.wlm.manager import WorkloadManager
 from tests.harness import WireClient, wait_until, wire
@@ -27,7 +29,7 @@ class Pipe:
     def __init__(self, link, socket, shared, **_):
         self.link, self.socket = link, socket
         self.closed = []
-        shared.append(self)
+        shared.sessions.append(self)
 
     def begin(self):
         self.link.write_client(wire.message("Z", b"I"))
@@ -52,11 +54,9 @@ class Pipe:
 
     def client_finished(self):
         self.link.close()
+        self.socket.drop()
 
-    def drain(self):
-        self.link.close()
-
-    shut_down = drain
+    drain = shut_down = crash = client_finished
 
 
 class Oversight:
@@ -84,7 +84,8 @@ class Relay:
         upstream = site.upstream(port, sslmode="require" if tls else "disable")
         listen = Address("127.0.0.1", 0)
         settings = Settings(upstream, listen, tls_cert=site.proxy_pem, **settings)
-        self.listener = Listener(settings, shared or self.sessions, Oversight())
+        stand_in = SimpleNamespace(sessions=self.sessions, pools=Pools())
+        self.listener = Listener(settings, shared or stand_in, Oversight())
         self.run(self.listener.start())
         self._clients = []
 
@@ -181,18 +182,18 @@ def test_close_delivers_everything_to_a_reader_and_gives_up_on_others(new_relay,
     relay = new_relay()
     rows = [wire.message("d", bytes(1 << 20))] * 16
 
-    def write_and_close(link):
+    def write_and_close(session):
         for row in rows:
-            link.write_client(row)
-        link.close()
+            session.link.write_client(row)
+        session.drain()
 
     reader, session = relay.connect()
-    relay.call(write_and_close, session.link)
+    relay.call(write_and_close, session)
     assert len(reader.read_to_end()) == len(rows)
 
     monkeypatch.setattr(channel, "LINGER", 0.05)
     _, session = relay.connect()
-    relay.call(write_and_close, session.link)
+    relay.call(write_and_close, session)
     wait_until(lambda: sorted(session.closed) == ["client", "server"])
 
 

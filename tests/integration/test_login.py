@@ -451,7 +451,7 @@ def test_the_proxy_leaves_the_server_room_for_an_administrator(site):
         "SELECT current_setting('max_connections')::int"
         " - current_setting('superuser_reserved_connections')::int"
     )
-    site.configured(reserved_connections=room - 2).wait_ready()
+    site.configured(reserved_connections=room - 2, pool_mode="session").wait_ready()
     for _ in range(2):
         wait_until(lambda: logs_in(site))
     assert "pgwlm allows 2" in site.refusal()["M"]

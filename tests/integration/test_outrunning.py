@@ -36,6 +36,21 @@ def test_no_quick_statement_outruns_a_limit_on_rows(db, proxy, table):
         reply = client.exchange(request)
         assert (reply.sqlstate, len(reply.rows), reply.status, table()) == ("57014", 10, "I", 0)
     assert client.query("SHOW work_mem").rows == [("4MB",)]
+    reply = client.exchange(*map(wire.extended, ["BEGIN", f"SELECT {OVER}", "COMMIT"]), wire.SYNC)
+    assert (reply.sqlstate, reply.status, client.query("ROLLBACK").status) == ("57014", "E", "I")
+    client.query(f"DECLARE held CURSOR WITH HOLD FOR SELECT {OVER}")
+    assert client.query("FETCH ALL FROM held").sqlstate == "57014"
+
+
+def test_the_proxys_own_transaction_is_not_idle_while_its_client_reads_slowly(db, proxy, table):
+    client = proxy(QUEUE.format("return_row_count > 1000000")).wire()
+    client.query("SET idle_in_transaction_session_timeout = '100ms'")
+    for rows in (3000, 4500, 6000):  # one of them ends within the sockets' buffers
+        fill = f"INSERT INTO t SELECT generate_series(1, {rows}) RETURNING repeat('x', 1000)"
+        client.send(wire.query(fill))
+        db.execute("SELECT pg_sleep(0.4)")
+        assert len(client.read_until().rows) == rows
+    assert table() == 13500
 
 
 def test_statements_within_a_limit_on_rows_end_as_they_would_directly(db, proxy, table):
@@ -49,11 +64,7 @@ def test_statements_within_a_limit_on_rows_end_as_they_would_directly(db, proxy,
         "INSERT INTO once VALUES (1), (1) RETURNING n",
     ]:
         direct, proxied = [client.query(sql) for client in clients]
-        assert (proxied.rows, proxied.error, proxied.status) == (
-            direct.rows,
-            direct.error,
-            direct.status,
-        )
+        assert proxied == direct
     assert table() == 2
 
 

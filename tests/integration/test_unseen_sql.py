@@ -3,6 +3,8 @@
 import psycopg
 import pytest
 
+from tests.harness import wait_until, wire
+
 PLAN_RULE = """
 [[queue]]
 name = "q"
@@ -42,7 +44,9 @@ def test_a_function_that_the_planner_folds_writes_once(db, proxy, table):
 
 
 def test_plans_leave_no_constants_in_the_statistics(new_db, proxy):
-    db = new_db({"shared_preload_libraries": "pg_stat_statements"})
+    db = new_db(
+        {"shared_preload_libraries": "pg_stat_statements", "pg_stat_statements.track": "all"}
+    )
     db.execute("CREATE EXTENSION pg_stat_statements")
     db.execute("CREATE TABLE t AS SELECT generate_series(1, 2000) n; ANALYZE t")
     p = proxy(PLAN_RULE.replace("scan_row_count", "nested_loop_join_row_count"), db=db)
@@ -52,6 +56,15 @@ def test_plans_leave_no_constants_in_the_statistics(new_db, proxy):
     p.wait_for_log('rule="plan"')
     assert db.rows("SELECT query FROM pg_stat_statements WHERE strpos(query, 'S0' || 1) > 0") == []
     assert client.execute("SELECT count(*) FROM pg_prepared_statements").fetchone() == (0,)
+
+
+def test_a_plan_that_fails_leaves_no_constants_in_the_servers_log(db, proxy, table):
+    client, locker = proxy(PLAN_RULE).wire(), db.wire()
+    locker.query("BEGIN; LOCK t")
+    client.send(wire.query("UPDATE t SET n = 7654321"))
+    wait_until(lambda: db.rows("SELECT FROM pg_stat_activity WHERE query ^@ 'UPDATE t'"))
+    locker.query("COMMIT")
+    assert (client.read_until().error, "7654321" in db.cluster.log()) == (None, False)
 
 
 def test_set_transaction_still_comes_first(db, proxy):

@@ -4,6 +4,9 @@ There are no sockets and no clock. A transcript reads like "T D:1 C Z:I": each r
 row's values, an error's SQLSTATE or the transaction's status.
 """
 
+import re
+
+from pgwlm.session.pools import NO_LIMIT
 from pgwlm.session.session import Session
 from pgwlm.session.shared import Shared
 from pgwlm.wlm.manager import WorkloadManager
@@ -74,6 +77,9 @@ class Socket:
     def shut(self):
         self.is_shut = self.backend.at_eof = True
 
+    def close(self):
+        self.drop()
+
     def drop(self):
         self.backend.at_eof = True
         self.backend.output.clear()
@@ -122,6 +128,7 @@ class Client:
         self.replies = wire.Reply()  # all of them
         self.reading = True
         self.closed = self.has_left = self.has_unread_input = False
+        self.hides_end = False  # the kernel is too full to take its end-of-file
         self._world = world
         self._unframed = bytearray()
         self._read = 0
@@ -176,8 +183,29 @@ class Client:
     def close(self):
         if not self.closed:
             self.closed = True
-            self.socket.drop()
             self.call_later(0, self.session.client_closed)
+
+    def client_has_finished(self):
+        return self.has_left and not self.hides_end
+
+    def tell(self, event):
+        try:
+            event()
+        except AssertionError as error:
+            if not self._world.expects_faults:
+                raise
+            self._world.expects_faults.remove(type(error))
+
+    def can_open_backends(self):
+        return self._world.can_log_in
+
+    def open_backend(self, sql, opened):
+        def log_in():
+            socket = Socket(self._world, self._world.server)
+            socket.backend.custom.update(re.findall(r"RESET ([\w.]+);", sql.decode()))
+            opened(socket, [each.encode() for each in self._world.server.defaults])
+
+        self.call_later(0, log_in)
 
     def call_later(self, delay, callback):
         self._world.call_later(delay, callback)
@@ -207,8 +235,11 @@ class World:
         self.replica = Server(self.server)
         self.replica_login_seconds = 0
         self.has_control_connection = True
+        self.expects_faults = []
+        self.can_log_in = False  # without the client's help
         self.manager = WorkloadManager(policy, settings, self.now)
         self.shared = Shared(self.manager, lambda: self.now)
+        self.shared.pools.configure(settings.pool_mode, settings.pool_size or NO_LIMIT, True)
         self.sockets, self.clients = [], []
         self._timers = []
 
@@ -281,5 +312,5 @@ class World:
         assert not any(queue.waiting or queue.connections for queue in manager.queues.values())
         assert not any(any(each.in_use.values()) for each in manager.scaling.replicas)
         self.shared.cache.clear()
-        assert (self.shared.cache.size, self.shared.cancel_missed) == (0, {})
+        assert (self.shared.cache.size, self.shared.pools.size, self.shared.pools.all) == (0, 0, {})
         assert not self.replica.writes

@@ -64,6 +64,8 @@ class Server:
         self.backends = {}
         self.identifier = "7"
         self.column = "n"
+        self.may_signal = ["u"]
+        self.defaults = ["10", "5", "{}"]  # the role, the database, and their settings
         self.plan = {**SCAN, "Plan Rows": 1000}
         self.catalog = []  # the answer to who owns the names of system tables
         self.holds = {"slow"}  # a statement with one of these words runs until that is taken out
@@ -104,9 +106,9 @@ class Backend:
         self.running = None
         self.traps_cancels = self.at_eof = self.exited = False
         self._cancelled = False
-        self._custom = set()  # no rollback forgets a custom parameter's name
+        self.custom = set()  # no rollback forgets a custom parameter's name
         self._reported = DEFAULTS
-        self._savepoints = []
+        self._savepoints, self._planned = [], []
         self._snapshot = None
         self._unflushed = bytearray()
         self._life = self._serve()
@@ -199,7 +201,7 @@ class Backend:
             self._analyse(sql)
             if _returns_rows(sql):
                 self._describe(sql)
-            completion = yield from self._run(Portal(sql), 0, "RESET wlm.cancelled;" in text)
+            completion = yield from self._run(Portal(sql), 0, "RESET wlm.q_group;" in text)
             if count == len(statements) and self.status == "I":
                 yield from self._commit()
             self._send(*completion)
@@ -247,7 +249,12 @@ class Backend:
         self.ran += [] if is_proxys else [sql]
         if _verb(sql) not in ("BEGIN", "COMMIT", "ROLLBACK"):
             yield from self._take_time("purity" if "$n$" in sql else sql)
-        if portal.rows is None:
+        if "'wlm.prepare', CASE" in sql:
+            self._planned, portal.rows = portal.values[2:], [1]
+        elif sql.startswith("DO $$DECLARE line"):
+            yield from self._take_time(self._planned[1])
+            portal.rows = self._plan(*self._planned)
+        elif portal.rows is None:
             for number, value in enumerate(portal.values, 1):
                 sql = sql.replace(f"${number}", f"'{value}'")
             portal.rows = yield from self._execute(sql)
@@ -337,17 +344,36 @@ class Backend:
                 yield from self._take_time(received.body.decode("latin-1"))
                 self._write(table, int(received.body))
 
+    def _plan(self, planned, asked):
+        self.log.append(asked)
+        line = "Seq Scan  (cost=0.00..1000000.00 rows=1000)"
+        if "pg_prepared_statements" in asked:
+            line = "25 pg_catalog.text\n" * planned.count("$")
+        elif "JSON" in asked:
+            line = json.dumps([{"Plan": self.server.plan}])
+        try:
+            self._analyse(planned)
+            self._select(planned if "folded" in planned else "")
+        except SqlError:
+            line = ""
+        self._set("wlm.query", line, True)
+        return []
+
     def _answer_proxy(self, sql):
         server, settings = self.server, self.work.settings
         if "$n$" in sql:
             return [purity_of(sql)]
-        if sql.startswith("EXPLAIN"):
-            if "folded" in (planned := self.statements.get("_pgwlm_plan", "")):
-                self._select(planned)
-            as_json = json.dumps([{"Plan": server.plan}])
-            return [as_json if "JSON" in sql else "Seq Scan  (cost=0.00..1000000.00 rows=1000)"]
-        if "pg_prepared_statements" in sql:
-            return [[25, "pg_catalog.text"]] * self.statements["_pgwlm_plan"].count("$")
+        if "pg_db_role_setting" in sql:
+            return [server.defaults]
+        if "pg_show_all_settings" in sql and "'session'" in sql:
+            changed = {
+                name: value for name, value in settings.items() if DEFAULTS.get(name, "") != value
+            }
+            return [json.dumps({"role": settings["role"], **changed}).encode().hex()]
+        if "pg_listening_channels" in sql:
+            return [
+                "a held cursor" if any(each.committed for each in self.portals.values()) else ""
+            ]
         if "reltuples" in sql:
             return ["[[0, 1000, 10, 81920, []]]"]
         if "pg_auth_members" in sql:
@@ -364,13 +390,23 @@ class Backend:
             for name, value in json.loads(bytes.fromhex(found[1])).items():
                 self._set(name, value, False)
             return [1]
-        if found := re.search(r"pg_cancel_backend\((?:.*int4pl\(0, )?(\d+)", sql):
-            if "int4pl" in sql:
-                self._set("wlm.cancelled", f"{self._show('wlm.cancelled')} 0.0:{found[1]}", False)
-            if target := server.backends.get(int(found[1])):
-                target.cancel()
-            return ["t" if target else "f"]
+        if "pg_signal_backend" in sql:
+            return list(server.may_signal)
+        if found := re.search(r"'([ct]):', pg_catalog.int4pl\(0, (\d+)", sql):
+            return [self._signal(found[1], found[2])]
         return None
+
+    def _signal(self, kind, pid):
+        self._set("wlm.signalled", f"{self._show('wlm.signalled')} 0.0{kind}:{pid}", False)
+        reserved = (
+            json.loads(self._show("wlm.reserved") or "{}") if "wlm.reserved" in self.custom else {}
+        )
+        target = self.server.backends.get(int(pid))
+        if reserved.get(pid, "t") != "t":
+            raise SqlError("22P02")
+        if target and pid not in reserved:
+            target.cancel() if kind == "c" else target.exit("57P01")
+        return "t" if target or pid in reserved else "f"
 
     # Transactions and settings.
 
@@ -417,7 +453,7 @@ class Backend:
                 raise SqlError("25001")
             self._set("transaction_isolation", sql.partition("LEVEL ")[2].lower(), True)
             return []
-        parts = _SETTING.search(sql.replace('"', ""))
+        parts = _SETTING.search(sql if "wlm.reserved" in sql else sql.replace('"', ""))
         name = parts["name"].lower()
         if verb == "SHOW":
             return [self._show(name)]
@@ -427,13 +463,13 @@ class Backend:
         return []
 
     def _show(self, name):
-        if name not in DEFAULTS and name not in self._custom:
+        if name not in DEFAULTS and name not in self.custom:
             raise SqlError("42704")
         return self.work.settings.get(name, "")
 
     def _set(self, name, value, local):
         if "." in name:
-            self._custom.add(name)
+            self.custom.add(name)
         elif name not in DEFAULTS or value == "invalid":
             raise SqlError("22023" if name in DEFAULTS else "42704")
         lasting = self.work.lasting if local else {**self.work.lasting, name: value}

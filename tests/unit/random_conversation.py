@@ -18,6 +18,7 @@ FEW_ROWS = rule("return_row_count > 2", "abort")
 HOP = 'statement_kind = ["select", "insert"]\n' + rule(action="hop", more='hop_to = "b"')
 SECOND = '[[queue]]\nname = "b"\nquery_concurrency = 1\nmax_execution_time = "2s"'
 DETOURS = 'concurrency_scaling = "auto"\n'
+POOL = 'pool_mode = "{}"\npool_size = 2\nlogin_timeout = 20\n'
 POLICIES = [
     configuration(text)
     for text in (
@@ -28,6 +29,10 @@ POLICIES = [
         REPLICA + ONE_SLOT + DETOURS + FEW_ROWS,
         REPLICA + ONE_SLOT + DETOURS + 'cache_max_time = "1min"',
         "cores = 1\n[[queue]]\n" + rule("scan_row_count > 5000", "abort"),
+        POOL.format("transaction") + ONE_SLOT + FEW_ROWS,
+        POOL.format("transaction") + ONE_SLOT + HOP + SECOND + '\nsettings = {jit = "off"}',
+        POOL.format("transaction") + REPLICA + ONE_SLOT + DETOURS + 'cache_max_time = "1min"',
+        POOL.format("auto") + ONE_SLOT,
     )
 ]
 
@@ -121,6 +126,7 @@ class Player:
     def __init__(self, world):
         self.client = world.connect()
         self.table = f"t{self.client.socket.pid}"
+        self.may_move = world.manager.settings.pool_size is not None
         self.batches = []
         self.unsent = b""
         self.cancels = 0
@@ -140,7 +146,9 @@ class Player:
         return answers[:-1]
 
     def is_waiting(self):
-        excused = self.talks_nonsense or self.client.has_left
+        last = transcript(self.client.replies[-1:])
+        found_no_backend = self.may_move and last in ("E:53300", "E:57P01")
+        excused = self.talks_nonsense or self.client.has_left or found_no_backend
         return not excused and len(self.answers()) != len(self.batches)
 
     def check(self, server):

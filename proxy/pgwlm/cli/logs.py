@@ -80,7 +80,7 @@ def log_rule(event: RuleEvent, sources: Mapping[str, str], history_text: str) ->
         "queue": event.queue_name,
         "query": query.id,
         "user": query.user,
-        "pid": query.client.pid,
+        "pid": query.client.told_pid,
         "fingerprint": str(query.statement.fingerprint),
         "measured": event.measurements(),
         "source": "; ".join(used),

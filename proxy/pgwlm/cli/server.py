@@ -30,6 +30,7 @@ from pgwlm.relay.listener import Listener, prepare
 from pgwlm.session.shared import Shared
 from pgwlm.web.detour_figures import add_detour_metrics
 from pgwlm.web.fleet_figures import add_fleet_metrics
+from pgwlm.web.pool_figures import add_pool_metrics
 from pgwlm.web.server import WebServer
 from pgwlm.wlm.manager import WorkloadManager
 
@@ -73,6 +74,7 @@ class Server:
             lambda: self._webhook.failures,
         )
         add_detour_metrics(self._web.metrics, manager.scaling, shared.cache)
+        add_pool_metrics(self._web.metrics, shared.pools)
         self._fleet = Membership(shared, self._listener)
         add_fleet_metrics(self._web.metrics, self._fleet)
         self._web.metrics.counter(

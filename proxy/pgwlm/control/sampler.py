@@ -85,6 +85,7 @@ class _Meters:
 class _Backend:
     """The last readings of a client's backend, whichever statement they were for."""
 
+    pid: int
     counters: Counters | None = None
     files: Mapping[str, TempFile] = field(default_factory=dict)
     meters: dict[Query, _Meters] = field(default_factory=dict)
@@ -270,8 +271,8 @@ class Sampler:
         if group[pid] is Doing.HIDDEN or not self.access.activity:
             return
         backend = self._backends.get(query.client)
-        if backend is None:
-            backend = self._backends[query.client] = _Backend()
+        if backend is None or backend.pid != pid:
+            backend = self._backends[query.client] = _Backend(pid)
         meters = backend.meters.get(query)
         if meters is None or meters.restarts != _restarts(query):
             meters = backend.meters[query] = _Meters(_restarts(query), WaitMeter(pid))

@@ -112,6 +112,8 @@ SETTING_KEYS: Final[Keys] = {
     "login_timeout": values.at_least(values.seconds, "10ms"),
     "max_connections": values.or_unlimited(values.whole(1), None),
     "reserved_connections": values.whole(0),
+    "pool_mode": values.choice("pool mode", "auto", "transaction", "session"),
+    "pool_size": values.whole(1),
     "memory": values.large_size,
     "cores": values.whole(1),
     "observe": values.boolean,

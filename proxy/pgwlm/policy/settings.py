@@ -42,6 +42,8 @@ class Settings:
     login_timeout: float = 60.0
     max_connections: int | None = None
     reserved_connections: int = 5
+    pool_mode: Literal["auto", "transaction", "session"] = "auto"
+    pool_size: int | None = None
 
     memory: int | None = None
     cores: int | None = None

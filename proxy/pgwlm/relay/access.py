@@ -11,7 +11,6 @@ from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Network, Settings
 from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal
 from pgwlm.wire import authentication
-from pgwlm.wire.messages import TOO_MANY_CONNECTIONS
 
 # Not all of 127/8: pg_hba.conf's usual lines name just these two, and a service mesh delivers
 # other hosts' traffic from addresses such as 127.0.0.6.
@@ -40,24 +39,6 @@ def check_settings(settings: Settings, upstream_requires_tls: bool) -> None:
             "upstream requires TLS, so clients on other hosts must use it too, but pgwlm has no "
             "certificate. Give --tls-cert and --tls-key, or name the networks that may do without "
             "in allow_plaintext_from."
-        )
-
-
-def check_room(settings: Settings, server_room: int | None, connections: int) -> None:
-    """Refuses one more connection where `connections` are as many as there may be."""
-    if settings.max_connections is not None and connections >= settings.max_connections:
-        limit, fix = settings.max_connections, "pgwlm's max_connections"
-    elif server_room is not None:
-        limit = max(1, server_room - settings.reserved_connections)
-        fix = "the server's max_connections"
-    else:
-        return
-    if connections >= limit:
-        raise Refusal(
-            "too_many_connections",
-            TOO_MANY_CONNECTIONS,
-            f"sorry, too many clients already: pgwlm allows {limit}",
-            f"Close idle connections, put a pool in front, or raise {fix}.",
         )
 
 

@@ -24,6 +24,7 @@ class Backend:
         self.upstream = upstream
         self.channel = channel
         self.key: CancelRequest | None = None  # a server need not give one
+        self.was_passwordless = False
         self.parameters: dict[str, str] = {}
         self._greeting = bytearray()
 
@@ -116,6 +117,7 @@ async def log_in(upstream: Upstream, startup: Startup, authenticate: Authenticat
     `authentication.OK`. `Credentials.authenticate` is one such function.
     """
     backend, request = await _first_request(upstream, startup, upstream.attempts)
+    backend.was_passwordless = request == authentication.OK
     try:
         await authenticate(backend, request)
         await backend._read_until_ready()

@@ -17,6 +17,7 @@ LINGER = 30.0  # how long a closing socket waits for a peer that takes nothing
 
 # A peer that vanishes is noticed within two minutes. Only Linux has all three.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+_FINISHED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 def _ignore(_: object) -> None:
@@ -193,6 +194,9 @@ class Channel(asyncio.Protocol):
 
     def peer_has_left(self) -> bool:
         return self.ended or self.transport.is_closing() or self._polls(select.POLLHUP)
+
+    def peer_has_finished(self) -> bool:
+        return not self.transport.is_closing() and self._polls(_FINISHED)
 
     def kernel_has_input(self) -> bool:
         return not self.transport.is_closing() and self._polls(select.POLLIN)

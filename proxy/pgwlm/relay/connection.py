@@ -5,14 +5,16 @@ No code here runs for an ordinary query: the channels call the session, and it c
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
 from pgwlm.relay.backend import Backend
 from pgwlm.relay.channel import Channel
 from pgwlm.relay.credentials import Credentials
-from pgwlm.relay.replica import open_replica
-from pgwlm.relay.server_socket import BackendSocket, Host
+from pgwlm.relay.refusal import Refusal
+from pgwlm.relay.replica import LOGIN_TIMEOUT, open_again, replica_at
+from pgwlm.relay.server_socket import BackendSocket, Host, report
 from pgwlm.session.link import ServerSocket
 from pgwlm.session.replication import ReplicationSession
 from pgwlm.session.session import Session
@@ -48,7 +50,7 @@ class Connection:
         self.write_client = client.write if client.ended else client.send
         self._host = host
         self._closed = False
-        socket = BackendSocket(backend, host, self.tell)
+        socket = BackendSocket(backend, host)
         self.session: Session | ReplicationSession
         if startup.replication:
             self.session = ReplicationSession(self, socket)
@@ -61,6 +63,7 @@ class Connection:
                 database=startup.database.decode(errors="replace"),
                 address=address,
                 parameters=backend.parameters,
+                startup=_likeness(backend, startup),
             )
 
     def begin(self) -> None:
@@ -82,16 +85,15 @@ class Connection:
         try:
             event(*arguments)
         except Exception as error:
-            asyncio.get_running_loop().call_exception_handler(
-                {"message": f"in the session of backend {self.backend.pid}", "exception": error}
-            )
+            report(f"in the session of backend {self.backend.pid}", error)
             self.abort()
 
     def abort(self) -> None:
         """Drop both sockets. The session hears of each, and so gives up its slot."""
-        self.backend.channel.abort()
-        self.client.abort()
-        self._release()
+        if not self._closed:
+            self._release()
+            self.client.abort()
+            self.tell(self.session.crash)
 
     def _client_ended(self, error: Exception | None) -> None:
         # Anything but a socket error was raised by the session, and the loop has logged it.
@@ -112,12 +114,14 @@ class Connection:
     def client_has_left(self) -> bool:
         return self.client.peer_has_left()
 
+    def client_has_finished(self) -> bool:
+        return self.client.peer_has_finished()
+
     def client_has_input(self) -> bool:
         return self.client.kernel_has_input()
 
     def close(self) -> None:
         self.client.close()
-        self.backend.channel.close()
         self._release()
 
     def can_open_replicas(self) -> bool:
@@ -125,11 +129,29 @@ class Connection:
 
     def open_replica(self, url: str, opened: Callable[[ServerSocket | None], None]) -> None:
         async def log_in(credentials: Credentials) -> None:
-            replica = await open_replica(url, self.startup, credentials)
-            self.tell(opened, replica and BackendSocket(replica, self._host, self.tell))
+            replica = await open_again(replica_at(url), self.startup, credentials)
+            self.tell(opened, replica and BackendSocket(replica, self._host))
 
         assert self.credentials is not None
         self._host.spawn(log_in(self.credentials))
+
+    def can_open_backends(self) -> bool:
+        return self.credentials is not None or self.backend.was_passwordless
+
+    def open_backend(
+        self, sql: bytes, opened: Callable[[ServerSocket | None, list[bytes]], None]
+    ) -> None:
+        async def open_one() -> None:
+            socket, row = None, []
+            backend = await open_again(self.backend.upstream, self.startup, self.credentials)
+            if backend is not None:
+                self._host.count_backend(backend)
+                socket = BackendSocket(backend, self._host)
+                with suppress(Refusal, TimeoutError):
+                    row = await asyncio.wait_for(backend.ask(sql), LOGIN_TIMEOUT)
+            self.tell(opened, socket, row)
+
+        self._host.spawn(open_one())
 
     def ask_catalog(self, sql: str, answered: Callable[[str | None], None]) -> None:
         async def ask() -> None:
@@ -140,3 +162,10 @@ class Connection:
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_later(delay, self.tell, callback)
+
+
+def _likeness(backend: Backend, startup: Startup) -> object:
+    """All that makes one login's backend differ from another's. Its name goes with the client."""
+    parameters = [pair for pair in startup.parameters if pair[0] != b"application_name"]
+    server = backend.upstream.host, backend.upstream.port, backend.channel.host
+    return server, bool(backend.channel.tls), startup.version, tuple(parameters)

@@ -15,6 +15,7 @@ from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Address, Settings
 from pgwlm.relay import access, descriptors
 from pgwlm.relay.acceptor import Acceptor, bind
+from pgwlm.relay.backend import Backend
 from pgwlm.relay.certificate import Certificate, load_certificate
 from pgwlm.relay.channel import Channel
 from pgwlm.relay.connection import Connection
@@ -22,6 +23,7 @@ from pgwlm.relay.login import Login
 from pgwlm.relay.oversight import Oversight
 from pgwlm.relay.refusal import CANNOT_CONNECT_NOW, Refusal, ServerRefusal, shutting_down
 from pgwlm.relay.replica import replica_at
+from pgwlm.relay.room import Room
 from pgwlm.relay.upstream import Upstream
 from pgwlm.session.shared import Shared
 from pgwlm.sql.statement import WLM_SETTINGS
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 
 MAX_ARRIVALS = 1024  # sockets that have not yet said what they want; the oldest makes room
 SILENCE_WHEN_SHORT = 0.1  # after this long, such a socket gives up a descriptor that is needed
-MAX_LOGINS = 1024
+MAX_LOGINS = 4096
 CANCEL_REPLY_TIMEOUT = 2.0  # libpq blocks until its cancel socket closes
 LOG_INTERVAL = 10.0  # between two lines about one kind of refusal
 
@@ -68,6 +70,8 @@ class Listener:
         self.on_unknown_cancel: Callable[[CancelRequest], Awaitable[None]] | None = None
         self.connections = 0
         self.connections_elsewhere = 0  # of the other processes of a restart
+        self.pools = shared.pools
+        self.room = Room(settings, oversight, shared.pools)
         self.refused_logins: Counter[str] = Counter()
         self._settings = settings
         self._shared = shared
@@ -95,6 +99,8 @@ class Listener:
         if settings.listen != self._settings.listen and self.sockets:
             await self._move(settings.listen)
         self._settings, self._certificate = settings, certificate
+        self.room.settings = settings
+        self.room.share_out()
         self.change_server(upstream)
 
     def change_server(self, upstream: Upstream) -> None:
@@ -159,6 +165,10 @@ class Listener:
         task.add_done_callback(_report_fault)
         self._wait_at_exit(task)
         return task
+
+    def count_backend(self, backend: Backend, pooled: bool = True) -> None:
+        self.room.count(backend.channel, pooled)
+        self._wait_at_exit(backend.channel.gone)
 
     def release(self, connection: Connection) -> None:
         pid = connection.backend.pid
@@ -288,8 +298,7 @@ class Listener:
         if not self.accepting:
             raise shutting_down()
         logins = len(self._logins)
-        taken = self.connections + self.connections_elsewhere + logins
-        access.check_room(self._settings, self.oversight.connection_room, taken)
+        self.room.check(self.connections + self.connections_elsewhere + logins)
         if logins >= MAX_LOGINS:
             raise Refusal("too_many_logins", TOO_MANY_CONNECTIONS, "too many logins in progress")
         client, renamed = login.client, startup.renamed(WLM_SETTINGS)
@@ -300,7 +309,9 @@ class Listener:
         self._logins[task] = client
         client.on_end = lambda _: _abandon(task, self._logins)
         try:
+            await self.room.enter(client)
             backend = await login.log_in(self.upstream, startup)
+            self.count_backend(backend, not startup.replication)
         except ServerRefusal as refusal:
             if startup is not renamed and CHECK_INTERVAL in str(refusal):
                 self._server_checks_clients = False
@@ -308,6 +319,7 @@ class Listener:
             raise
         finally:
             del self._logins[task]
+            self.room.leave(client)
         try:
             connection = Connection(
                 self,
@@ -324,7 +336,6 @@ class Listener:
         self._by_pid.setdefault(backend.pid, []).append(connection)
         self.connections += 1
         self._wait_at_exit(client.gone)
-        self._wait_at_exit(backend.channel.gone)
         connection.begin()
         return connection
 

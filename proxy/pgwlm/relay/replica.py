@@ -1,4 +1,4 @@
-"""Opening a replica as the client, for concurrency scaling."""
+"""Logging in as a client without its help: on a replica, or for one more backend."""
 
 import asyncio
 import logging
@@ -8,8 +8,9 @@ from functools import lru_cache
 from pgwlm.policy.errors import ConfigError
 from pgwlm.relay.backend import Backend, log_in
 from pgwlm.relay.credentials import Credentials
-from pgwlm.relay.refusal import Refusal
+from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal
 from pgwlm.relay.upstream import Upstream
+from pgwlm.wire import authentication
 from pgwlm.wire.startup import Startup
 
 log = logging.getLogger(__name__)
@@ -27,14 +28,23 @@ def replica_at(url: str) -> Upstream:
         raise ConfigError(str(error).replace("upstream", "replica")) from None
 
 
-async def open_replica(url: str, startup: Startup, credentials: Credentials) -> Backend | None:
-    upstream = replica_at(url)
+async def open_again(
+    upstream: Upstream, startup: Startup, credentials: Credentials | None
+) -> Backend | None:
+    """Without `credentials`, for a login that needed none."""
+    authenticate = _expect_no_question if credentials is None else credentials.authenticate
+    place = f"{upstream.host}:{upstream.port}"
     try:
         async with asyncio.timeout(LOGIN_TIMEOUT):
-            return await log_in(upstream, startup, credentials.authenticate)
+            return await log_in(upstream, startup, authenticate)
     except (Refusal, TimeoutError) as error:
-        if time.monotonic() >= _logged_at.get(url, -_LOG_INTERVAL) + _LOG_INTERVAL:
-            _logged_at[url] = time.monotonic()
+        if time.monotonic() >= _logged_at.get(place, -_LOG_INTERVAL) + _LOG_INTERVAL:
+            _logged_at[place] = time.monotonic()
             reason = str(error) or "no answer in time"
-            log.warning("cannot use replica %s:%d: %s", upstream.host, upstream.port, reason)
+            log.warning("cannot log in to %s for a client: %s", place, reason)
         return None
+
+
+async def _expect_no_question(_backend: Backend, request: bytes) -> None:
+    if request != authentication.OK:
+        raise Refusal("authentication", INVALID_AUTHORIZATION, "the server now asks for a password")

@@ -8,8 +8,10 @@ from typing import Any, Protocol
 from pgwlm.relay.backend import Backend
 from pgwlm.relay.oversight import Oversight
 from pgwlm.relay.upstream import Upstream
+from pgwlm.wire.messages import TERMINATE_MESSAGE
 
 OVERSIGHT_TIMEOUT = 3.0
+GOODBYE_TIMEOUT = 2.0
 
 
 class Host(Protocol):
@@ -23,11 +25,17 @@ class Host(Protocol):
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
 
+    def count_backend(self, backend: Backend) -> None: ...
+
+
+def report(where: str, error: Exception) -> None:
+    asyncio.get_running_loop().call_exception_handler({"message": where, "exception": error})
+
 
 class BackendSocket:
-    """Implements `ServerSocket`. `tell` calls into the session under its guard."""
+    """Implements `ServerSocket`."""
 
-    def __init__(self, backend: Backend, host: Host, tell: Callable[..., None]) -> None:
+    def __init__(self, backend: Backend, host: Host) -> None:
         self.pid = backend.pid
         channel = self._channel = backend.channel
         # A side that has ended already refuses `send` before the session can be told.
@@ -37,7 +45,6 @@ class BackendSocket:
         self.drop = channel.abort
         self._backend = backend
         self._host = host
-        self._tell = tell
 
     def attach(
         self,
@@ -51,6 +58,14 @@ class BackendSocket:
             receive(unread)
         if self._channel.ended:
             closed()
+
+    def close(self) -> None:
+        """The server closes first, so its connection is known to be free when this one has gone."""
+        channel = self._channel
+        channel.set_reading(True)
+        channel.write(TERMINATE_MESSAGE)
+        timer = asyncio.get_running_loop().call_later(GOODBYE_TIMEOUT, channel.abort)
+        channel.gone.add_done_callback(lambda _: timer.cancel())
 
     def cancel(self, spare_commit: bool, settled: Callable[[], None]) -> None:
         async def wanted() -> bool:
@@ -73,6 +88,14 @@ class BackendSocket:
             self._tell(tried, spared)
 
         self._host.spawn(terminate())
+
+    def _tell(self, event: Callable[..., None], *arguments: object) -> None:
+        """A fault in the session that has this backend costs the backend, and so that session."""
+        try:
+            event(*arguments)
+        except Exception as error:
+            report(f"in the session of backend {self.pid}", error)
+            self.drop()
 
     async def _ask(self, question: Callable[[int], Coroutine[Any, Any, bool]]) -> bool:
         """False where the control connection is slow, or watches another server."""

@@ -32,7 +32,7 @@ from pgwlm.wlm.query import CANCELLED, COMPLETED, FAILED, Query, Verdict
 from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS
 from pgwlm.wlm.queues.rule_set import NEVER
 
-NEW: Final = 0  # the cache may yet answer it
+NEW: Final = 0  # it waits for a backend, or the cache may yet answer it
 QUEUED: Final = 1
 PREPARING: Final = 2  # it has its slot, and has not been forwarded
 RUNNING: Final = 3
@@ -45,7 +45,7 @@ STATES: Final = ("NEW", "QUEUED", "PREPARING", "RUNNING", "STOPPING", "RESTARTIN
 TRANSITIONS: Final[list[list[int]]] = [
     [PREPARING, QUEUED, DONE],
     [PREPARING, RUNNING, DONE],
-    [RUNNING, DONE],
+    [RUNNING, NEW, DONE],
     [DONE, STOPPING, RESTARTING],
     [DONE, CUT],
     [DONE],
@@ -73,11 +73,15 @@ class Attempt:
         self._outcome = COMPLETED
         self._answered = False  # the client has had some reply
         self._withheld: list[bytes] | None = None  # replies kept back while it may yet run again
+        self._last_complete = b""
         self._cursor = request.cursor
         self._suspended = request.cursor is not None  # its portal has more rows to give
 
     def is_forwarded(self) -> bool:
         return RUNNING <= self.state < DONE
+
+    def is_preparing(self) -> bool:
+        return self.state == PREPARING
 
     def submit(self, now: float) -> Verdict | None:
         refusal = self._context.manager.submit(self.query, now)
@@ -92,6 +96,11 @@ class Attempt:
     def requeue(self, now: float) -> None:
         self._context.manager.requeue(self.query, now)
         self._placed()
+
+    def step_back(self, now: float) -> None:
+        """Give the slot up until it has a backend. Those who have one may be waiting for a slot."""
+        self._enter(NEW)
+        self._context.manager.park(self.query, now)
 
     def granted(self) -> None:
         if self.state == NEW or self.state == QUEUED:
@@ -125,6 +134,7 @@ class Attempt:
         """On a replica, where a failure stays unseen until there are rows."""
         self.backend, self._withheld = backend, []
         self.forwarded(now)
+        assert backend.socket is not None
         self._context.manager.run_on_replica(self.query, url, backend.socket.pid, now)
 
     def joins(self, request: Request) -> bool:
@@ -165,6 +175,8 @@ class Attempt:
         """As `Reader.read_rows`. It stops early where it cuts the result."""
         if self._withheld is not None and not self._release(True):
             return at
+        if self._last_complete:
+            self.release_complete()
         self._answered = True
         run = self.query.run
         rows, size, last = run.rows, run.bytes, len(data) - HEADER - 2
@@ -196,9 +208,20 @@ class Attempt:
             if not self._release(not self.request.batch.writes):
                 return False
         self._answered = True
+        if self.backend.wrapped and self.request.batch.simple:
+            self.release_complete()
+            if tag == COMMAND_COMPLETE:
+                self._last_complete = data[at:end]
+                return False
         if tag == ROW_DESCRIPTION and self.query.run.row_mark == 0:
             return not self._is_too_large(data, at)
         return True
+
+    def release_complete(self) -> None:
+        """A Query's last CommandComplete comes after its commit, and not at all if that fails."""
+        if self._last_complete:
+            self._context.frontend.outbox.say(self._last_complete)
+            self._last_complete = b""
 
     def lost_replica(self) -> None:
         self.must_repeat = self._withheld is not None
@@ -277,12 +300,16 @@ class Attempt:
         # Without its Sync a batch is uncommitted, unless it is a procedure or the like.
         effects = batch.effects
         unsynced = not batch.closed and (effects is None or not effects.controls_transaction)
-        harmless = query.purity >= EFFECT_FREE and not batch.writes
+        # A held cursor's query has run already.
+        fetches = self.request.resumes and batch.statements == 1 and query.statement.with_hold
+        harmless = (fetches or query.purity >= EFFECT_FREE) and not batch.writes
         if unsynced or harmless or self.backend.wrapped or context.will_roll_back(batch):
             self.cut()
         return self.state == CUT
 
     def _error(self, sqlstate: bytes) -> bool:
+        if self.backend.is_busy():  # else this is the commit's error
+            self.release_complete()
         cancelled = sqlstate == QUERY_CANCELED.encode()
         self._outcome = CANCELLED if self.cancelled else FAILED
         if self._withheld is not None:

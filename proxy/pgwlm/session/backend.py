@@ -32,7 +32,6 @@ from pgwlm.wire.messages import (
     PORTAL_SUSPENDED,
     READY_FOR_QUERY,
     ROW_DESCRIPTION,
-    TERMINATE_MESSAGE,
 )
 from pgwlm.wire.outbox import Outbox, Reader, discard
 
@@ -62,6 +61,7 @@ class Answer:
         self.error: dict[str, bytes] | None = None
         self.description = b""  # the whole replies to a Describe
         self.remarks: list[bytes] = []  # whole notices and errors
+        self.completed = 0  # statements
 
     def read(self, tag: int, data: bytes, at: int, end: int) -> None:
         if end > len(data):
@@ -73,6 +73,8 @@ class Answer:
         elif tag == ERROR:
             self.error = self.error or messages.error_fields(data[at + HEADER : end])
             self.remarks.append(data[at:end])
+        elif tag == COMMAND_COMPLETE:
+            self.completed += 1
         elif tag == NOTICE:
             self.remarks = [*self.remarks[-99:], data[at:end]]
 
@@ -105,7 +107,7 @@ class Listener:
 class Backend(Reader):
     def __init__(self, socket: ServerSocket, outbox: Outbox, waker: Waker) -> None:
         super().__init__()
-        self.socket = socket
+        self.socket: ServerSocket | None = socket  # None while another client has it
         self.outbox = outbox
         self.canceller = Canceller(socket, waker)
         self.listener = Listener()
@@ -114,18 +116,34 @@ class Backend(Reader):
         self.writable = True
         self.wrapped = False  # the open transaction is the proxy's, around an autocommit batch
         self.outstanding = 0  # replies still to come to extended messages
-        self.may_copy = False  # a Sync must wait until the server says whether it copies in
+        self.must_drain = False  # more of the batch must wait for the replies so far
         self.executed = False  # from here on, a Sync of the proxy's own could commit half a batch
         self.failed = False  # it answered this batch with an error
         self.tap: Callable[[bytes], None] | None = None  # gets a copy of the replies to this batch
         self._waker = waker
         self._write = socket.write
+        self._reading = True
         self._answer = Answer()
         self._timers_stopped = False
 
     def listen(self, listener: Listener) -> None:
         self.listener = listener
-        self.socket.attach(self._receive, self._set_writable, self._lost)
+
+    def use(self, socket: ServerSocket | None) -> None:
+        """Change sockets while idle. The transaction's status stays the client's."""
+        self.set_reading(True)
+        self.socket, self._write = socket, discard if socket is None else socket.write
+        self.writable, self._timers_stopped = True, False
+        self.canceller.use(socket)
+
+    def set_reading(self, reading: bool) -> None:
+        if self.socket is not None and self.state != CLOSED and reading != self._reading:
+            self._reading = reading
+            self.socket.set_reading(reading)
+
+    def drop(self) -> None:
+        if self.socket is not None:
+            self.socket.drop()
 
     def is_busy(self) -> bool:
         """With a client's messages."""
@@ -137,8 +155,10 @@ class Backend(Reader):
 
     def can_ask(self) -> bool:
         """Whether a Sync would neither commit anything nor be confused with the client's."""
-        mid_batch = self.executed or self.failed or self.is_busy()
-        return not mid_batch and self.status != FAILED_TRANSACTION
+        return self.is_between_statements() and self.status != FAILED_TRANSACTION
+
+    def is_between_statements(self) -> bool:
+        return not (self.executed or self.failed or self.is_busy() or self._write is discard)
 
     def ask(self, request: bytes, wraps: bool = False) -> Answer:
         """`request` must get exactly one ReadyForQuery, by when the answer is whole."""
@@ -159,14 +179,16 @@ class Backend(Reader):
     def send_more(self, data: bytes, whole: bool) -> None:
         # The server buffers its replies, and they are how the proxy learns that it is idle.
         flushes = whole and self.state == OPEN and self.outstanding > 0
+        # In the proxy's own transaction, it also stops the timer while a slow client reads.
+        flushes = flushes or (whole and self.wrapped)
         self._write(data + FLUSH_MESSAGE if flushes else data)
 
-    def expect_copy(self) -> None:
-        self.may_copy = True
+    def drain_first(self) -> None:
+        self.must_drain = True
 
     def end_copy(self) -> None:
         """Only after a simple Query is nothing outstanding, and no Sync to come."""
-        self.may_copy = False
+        self.must_drain = False
         self._enter(AWAITING_READY if self.outstanding == 0 else OPEN)
 
     def copy_replies_to(self, tap: Callable[[bytes], None]) -> None:
@@ -182,13 +204,18 @@ class Backend(Reader):
             self._write(FLUSH_MESSAGE)
 
     def shut(self) -> None:
-        if self._write is not discard:
+        if self._write is not discard and self.socket is not None:
             self._write = discard
             self.socket.shut()
 
     def close(self, between_messages: bool) -> None:
+        """Unless the proxy has stopped in the middle of something, the server gets a goodbye."""
         if self.state != CLOSED:
-            self._write(TERMINATE_MESSAGE if between_messages else b"")
+            is_idle = between_messages and self._write is not discard and not self.is_busy()
+            if is_idle and self.socket is not None:
+                self.socket.close()
+            else:
+                self.drop()
             self._write = discard
             self._enter(CLOSED)
             self.canceller.desist()
@@ -218,7 +245,7 @@ class Backend(Reader):
             self.outstanding -= 1
         passes = self.listener.reply(tag, data, at, end)
         if self.state == OPEN and self.outstanding == 0:
-            self.may_copy = False
+            self.must_drain = False
             self.listener.drained()
         return passes
 
@@ -234,24 +261,26 @@ class Backend(Reader):
         self.status = status
         self.wrapped = self.wrapped and status != messages.IDLE
         self.outstanding = 0
-        self.may_copy = self.wants_whole_rows = self._timers_stopped = False
+        self.must_drain = self.wants_whole_rows = self._timers_stopped = False
         self.tap = None
         self.canceller.desist()
 
-    def _receive(self, data: bytes) -> None:
+    def receive(self, data: bytes) -> None:
+        self._waker.woken.after(self._take_in, data)
+
+    def _take_in(self, data: bytes) -> None:
         if self.state != CLOSED:
             if self.tap is not None:
                 self.tap(data)
             self.outbox.feed(data, self)
             self._waker.proceed()
 
-    def _set_writable(self, writable: bool) -> None:
+    def set_writable(self, writable: bool) -> None:
         self.writable = writable
         self._waker.soon()
 
-    def _lost(self) -> None:
+    def lost(self) -> None:
         if self.state != CLOSED:
-            self._write = discard
             self.close(False)
             self.listener.lost(self)
             self._waker.proceed()

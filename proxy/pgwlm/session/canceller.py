@@ -18,14 +18,17 @@ _TERMINATE_WAIT: Final = 1.0
 
 
 class Canceller:
-    def __init__(self, socket: ServerSocket, waker: Waker) -> None:
+    def __init__(self, socket: ServerSocket | None, waker: Waker) -> None:
         self.in_flight = 0  # the fence is up while this isn't 0
         self.terminating = False
-        self._socket = socket
+        self._socket = socket  # None while the client has no backend, and so nothing to cancel
         self._waker = waker
         self._insisting = False
         self._round = 0  # timers of an earlier round do nothing
         self._terminate_at = NEVER
+
+    def use(self, socket: ServerSocket | None) -> None:
+        self._socket = socket
 
     def once(self, done: Callable[[], None]) -> None:
         """A client's own cancel goes once, as it would without the proxy."""
@@ -34,6 +37,7 @@ class Canceller:
             done()
             self._settle()
 
+        assert self._socket is not None
         self.in_flight += 1
         self._socket.cancel(False, settled)
 
@@ -51,7 +55,7 @@ class Canceller:
             self._terminate_at = NEVER
 
     def _try(self, round_: int, pause: float) -> None:
-        if round_ != self._round:
+        if round_ != self._round or self._socket is None:
             return
         self.in_flight += 1
         self.terminating = self._waker.clock() >= self._terminate_at
@@ -72,7 +76,7 @@ class Canceller:
             self._waker.link.call_later(_TERMINATE_WAIT, lambda: self._last_resort(round_))
 
     def _last_resort(self, round_: int) -> None:
-        if round_ == self._round:
+        if round_ == self._round and self._socket is not None:
             self._socket.drop()
         else:
             self.terminating = False

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgwlm.session.attempt import QUEUED, Attempt
+from pgwlm.session.attempt import Attempt
 from pgwlm.session.frontend import PATIENCE, RESET_SECONDS
 from pgwlm.session.gate import GAVE_UP, NOT_WANTED, Gate
 from pgwlm.session.steps import purity
@@ -24,8 +24,8 @@ def watch(context: Context, gate: Gate) -> Step[None]:
         attempt = gate.attempt
         if attempt is not None and frontend.at_eof:
             yield from _see_out(context, gate, attempt)
-        elif attempt is not None and attempt.state == QUEUED:
-            if context.clock() > attempt.began_at + PATIENCE:
+        elif attempt is not None and not attempt.is_forwarded():
+            if not frontend.look_for_end() and context.clock() > attempt.began_at + PATIENCE:
                 frontend.look()
             yield RESET_SECONDS
         else:
@@ -58,7 +58,7 @@ def _see_out(context: Context, gate: Gate, attempt: Attempt) -> Step[None]:
         context.manager.hurry(query, context.clock())
     until, size = context.clock() + MAX_WAIT, query.run.bytes
     while _is_current(gate, attempt):
-        if attempt.state == QUEUED and context.clock() >= until:
+        if not attempt.is_forwarded() and context.clock() >= until:
             gate.abandon(_NO_SLOT)
         elif query.run.bytes > size + MAX_UNREAD and attempt.verdict is None:
             gate.abandon(NOT_WANTED)

@@ -26,6 +26,7 @@ class Frontend:
         self._waker = waker
         self._server_version = server_version
         self._probe_due = 0.0
+        self._has_finished = False  # so all that is left to read is in the kernel's buffer
 
     def write(self, data: bytes) -> None:
         self.own_outbox.write(data)
@@ -46,10 +47,18 @@ class Frontend:
 
     def regulate(self, buffered: int, server_accepts: bool) -> None:
         reading = buffered <= MAX_BUFFERED and (server_accepts or buffered == 0)
+        reading = reading or self._has_finished
         if reading != self.reading and not self.at_eof:
             self.reading = reading
             self.heard_at = self._waker.clock()  # a pause is not the client's doing
             self._waker.link.read_client(reading)
+
+    def look_for_end(self) -> bool:
+        """While it is not being read."""
+        if self._waker.link.client_has_finished():
+            self._has_finished = True
+            self._waker.soon()
+        return self._has_finished
 
     def input_ended(self) -> None:
         if not self.at_eof:
@@ -81,7 +90,9 @@ class Frontend:
 
     def catch_up(self) -> Step[None]:
         """Until all that it has done so far is known, since leaving may be the last of it."""
-        while self.reading and not self.at_eof and self._waker.link.client_has_input():
+        while not self.at_eof and (
+            self._waker.link.client_has_input() if self.reading else self.look_for_end()
+        ):
             yield 0.001
         if (self.at_eof or not self.reading) and not self.gone:
             self._probe_due = min(self._probe_due, self._waker.clock())

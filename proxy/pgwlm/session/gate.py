@@ -10,20 +10,32 @@ from collections.abc import Callable
 from typing import Final
 
 from pgwlm.session.attempt import CUT, NEW, PREPARING, QUEUED, STOPPING, Attempt
-from pgwlm.session.backend import AWAITING_READY, CLOSED, COPY_IN, OPEN, Backend, Listener
-from pgwlm.session.cache.eligibility import Eligibility
+from pgwlm.session.backend import AWAITING_READY, COPY_IN, OPEN, Backend, Listener
 from pgwlm.session.frontend import PATIENCE
 from pgwlm.session.queries import query_for
 from pgwlm.session.reader import RequestReader
 from pgwlm.session.request import Request
-from pgwlm.session.steps import cancel_calls, detour, labels, plan
-from pgwlm.session.steps.asking import BEGIN, COMMIT, END, FAIL, ROLLBACK, Context, ask
+from pgwlm.session.steps import detour, labels, plan
+from pgwlm.session.steps.asking import (
+    BEGIN,
+    COMMIT,
+    END,
+    FAIL,
+    ROLLBACK,
+    Context,
+    ask,
+    end_own_transaction,
+)
 from pgwlm.session.steps.detour import Detour
+from pgwlm.session.steps.eligibility import Eligibility
 from pgwlm.session.steps.preflight import Preflight
 from pgwlm.session.steps.replicas import Replicas
+from pgwlm.session.steps.signals import USER_CANCEL
+from pgwlm.session.tenancy import Tenancy
 from pgwlm.session.waiting import EVENT, Step
 from pgwlm.wire import messages
 from pgwlm.wire.messages import (
+    CLOSE_COMPLETE,
     COPY_IN_RESPONSE,
     ERROR,
     FAILED_TRANSACTION,
@@ -36,7 +48,6 @@ from pgwlm.wire.messages import (
     SYNC_MESSAGE,
 )
 from pgwlm.wlm.query import (
-    CANCELLED,
     DISCONNECTED,
     FAILED,
     OUTCOMES,
@@ -48,7 +59,6 @@ from pgwlm.wlm.queues.rule_set import NEVER
 
 log: Final = logging.getLogger(__name__)
 
-USER_CANCEL: Final = Verdict(CANCELLED, QUERY_CANCELED, "canceling statement due to user request")
 NOT_WANTED: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "nothing of it could last")
 GAVE_UP: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "its client gave up waiting")
 _REPLICA_LOST: Final = Verdict(
@@ -66,12 +76,14 @@ class Refusal:
 
 
 class Gate(Listener):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, tenancy: Tenancy) -> None:
         self.reader = RequestReader(context.state)
         self.attempt: Attempt | None = None
         self.backend = context.backend  # the one that has the batch: a replica's, for a while
         self.starved = False  # nothing more can happen until the client sends something
         self._context = context
+        self._tenancy = tenancy
+        self._has_claimed = False  # a backend, for the request in hand
         self._preflight = Preflight(context)
         self._eligibility = Eligibility(context, self._preflight.queue_settings)
         self._replicas = Replicas(context, self._eligibility)
@@ -80,7 +92,7 @@ class Gate(Listener):
         self._step: Step[None] | None = None
         self._refusal: Refusal | None = None
         self._detour: Detour | None = None
-        self._sent_at = self._answered_at = context.clock()
+        self._sent_at = self._answered_at = self._synced_at = context.clock()
 
     # From the client to the server.
 
@@ -117,7 +129,7 @@ class Gate(Listener):
                 backend.send_more(data, reader.inbox.rest == 0)
             self.starved = not data
             return bool(data)
-        if backend.state == AWAITING_READY or backend.may_copy:
+        if backend.state == AWAITING_READY or backend.must_drain:
             return False
         if self._refusal is not None or backend.failed:
             return not backend.is_busy() and self._skip_batch()
@@ -126,6 +138,10 @@ class Gate(Listener):
             if reader.inbox.size():
                 request = self._request = reader.read(backend.outstanding > 0)
             if request is None:
+                if self._tenancy.is_shared() and not reader.batch.started:
+                    self._step = self._tenancy.rest(False)
+                    if self._step is not None:
+                        return True
                 self.starved = not (backend.outstanding or reader.inbox.rest)
                 return reader.inbox.rest > 0
         return self._admit(request)
@@ -153,7 +169,11 @@ class Gate(Listener):
                     return True
                 query = query_for(context, request, now)
             if query is not None:
-                return self._submit(request, query, now)
+                return self._begin(request, query, now)
+            if self._tenancy.is_shared() and not self._has_claimed:
+                self._has_claimed = True
+                self._step = self._tenancy.claim(request, None, self._is_wanted)
+                return True
         elif attempt.state != PREPARING and not attempt.joins(request):
             return False
         starts = attempt is not None and attempt.state == PREPARING
@@ -172,25 +192,44 @@ class Gate(Listener):
                 if self._refusal is not None:
                     return True
             attempt.forwarded(now)
+        self._tenancy.forwarded(request)
         self._forward(backend, request, request.data(), now)
         return not request.batch.closed or self.reader.inbox.rest > 0
 
-    def _submit(self, request: Request, query: Query, now: float) -> bool:
-        context = self._context
-        attempt = self.attempt = Attempt(context, request, query, now)
+    def _is_wanted(self) -> bool:
+        return self._refusal is None
+
+    def _begin(self, request: Request, query: Query, now: float) -> bool:
+        attempt = self.attempt = Attempt(self._context, request, query, now)
         self._cleared = False
+        if self._tenancy.is_shared():
+            self._step = self._claim(attempt)
+        else:
+            self._step = self._submit(attempt, now)
+        return True
+
+    def _claim(self, attempt: Attempt) -> Step[None]:
+        yield from self._tenancy.claim(attempt.request, attempt.query, self._is_wanted)
+        step = self._submit(attempt, self._context.clock()) if attempt.state == NEW else None
+        if step is not None:
+            yield from step
+        elif attempt.state == PREPARING:
+            yield from self._check_on_client(attempt)
+
+    def _submit(self, attempt: Attempt, now: float) -> Step[None] | None:
+        context, request, query = self._context, attempt.request, attempt.query
         if request.work is None:
             attempt.supervise(now)
         elif context.shared.detours and detour.may_take(context, request, query):
             self._detour = Detour(context, self._eligibility, self._replicas, request, query)
-            self._step = self._take_detour(attempt, self._detour)
+            return self._take_detour(attempt, self._detour)
         else:
             refusal = attempt.submit(now)
             if refusal is not None:
                 self.refuse(refusal)
             elif attempt.state == QUEUED:
-                self._step = self._wait(attempt)
-        return True
+                return self._wait(attempt)
+        return None
 
     def _take_detour(self, attempt: Attempt, way: Detour) -> Step[None]:
         context = self._context
@@ -203,6 +242,9 @@ class Gate(Listener):
             context.frontend.outbox.say(entry.replies + messages.ready_for_query(IDLE))
             self._let_go(False)
             self._end_batch(context.clock())
+            if self._answered_at > self._synced_at + SETTLING_SECONDS:
+                self._synced_at = self._answered_at
+                yield from ask(self.backend, SYNC_MESSAGE)  # it starts the idle timeout afresh
             return
         refusal = attempt.submit(context.clock())
         if refusal is not None:
@@ -210,26 +252,46 @@ class Gate(Listener):
         yield from self._wait(attempt)
 
     def _wait(self, attempt: Attempt) -> Step[None]:
-        context, backend, way = self._context, self.backend, self._detour
+        context, backend, way, tenancy = self._context, self.backend, self._detour, self._tenancy
+        request, query = attempt.request, attempt.query
         while attempt.state == QUEUED and not backend.failed:
+            scales = way is not None and way.may_scale()
             if backend.state == OPEN and backend.can_ask():
                 yield from ask(backend, SYNC_MESSAGE)  # an open Parse holds locks, and has a timer
             elif attempt.wants_cost:
-                attempt.costed((yield from plan.cost(context, attempt.request)))
-            elif way is not None and way.may_scale():
+                can_plan = yield from tenancy.claim_at_once(None, None)
+                attempt.costed((yield from plan.cost(context, request)) if can_plan else 0.0)
+            elif way is not None and scales and (yield from tenancy.claim_at_once(None, None)):
                 replica = yield from way.try_replica()
                 if replica is not None:
                     self._run_on_replica(attempt, way, replica)
+            elif tenancy.is_shared() and (step := tenancy.rest(True)) is not None:
+                yield from step
             else:
                 yield EVENT
-        if attempt.state == PREPARING:
+        if attempt.state != PREPARING:
+            return
+        if way is not None:
+            way.leave_replica()
+        if tenancy.is_shared():
+            attempt.hold_clock()
+        if not (yield from tenancy.claim_at_once(request, query)) and attempt.is_preparing():
+            attempt.step_back(context.clock())
+            self._detour = None
             if way is not None:
-                way.leave_replica()
-            if context.clock() > attempt.began_at + PATIENCE:
-                attempt.hold_clock()
-                yield from context.frontend.catch_up()
-                if context.frontend.gave_up_on(attempt.began_at):
-                    self.abandon(GAVE_UP)
+                way.close(False)
+            yield from self._claim(attempt)
+        else:
+            yield from self._check_on_client(attempt)
+
+    def _check_on_client(self, attempt: Attempt) -> Step[None]:
+        """One that gave up during a long wait may have left word that is yet to be read."""
+        frontend = self._context.frontend
+        if attempt.state == PREPARING and self._context.clock() > attempt.began_at + PATIENCE:
+            attempt.hold_clock()
+            yield from frontend.catch_up()
+            if frontend.gave_up_on(attempt.began_at):
+                self.abandon(GAVE_UP)
 
     def _prepare(self, steps: Step[Verdict | None], attempt: Attempt | None) -> Step[None]:
         if attempt is not None:
@@ -247,20 +309,20 @@ class Gate(Listener):
         attempt.run_on(replica, way.replica.url, now)
 
     def _forward(self, backend: Backend, request: Request, data: bytes, now: float) -> None:
-        self._request, self._cleared = None, False
+        self._request, self._cleared, self._has_claimed = None, False, False
         if not backend.executed:
             self._sent_at = now
         if self._detour is not None:
             self._detour.forwarded_to(backend)
-        if request.may_copy_in:
-            backend.expect_copy()
+        if request.awaits_replies:
+            backend.drain_first()
         whole = self.reader.inbox.rest == 0
         backend.forward(data, request.replies, request.runs, request.batch.closed, whole)
 
     def _switch_to(self, backend: Backend) -> None:
         """While a replica answers, the client's own backend is not read."""
         own = self._context.backend
-        self.backend.socket.set_reading(self.backend is not own)
+        self.backend.set_reading(self.backend is not own)
         self.backend = backend
         self._context.frontend.listen_to(backend.outbox)
         self.regulate()
@@ -268,8 +330,7 @@ class Gate(Listener):
     def regulate(self) -> None:
         """Read replies no faster than the client takes them, unless they are being dropped."""
         dropping = self._refusal is not None and self._refusal.told
-        if self.backend.state != CLOSED:
-            self.backend.socket.set_reading(dropping or self._context.frontend.full_since == NEVER)
+        self.backend.set_reading(dropping or self._context.frontend.full_since == NEVER)
 
     # Stopping.
 
@@ -302,6 +363,9 @@ class Gate(Listener):
     def abandon(self, verdict: Verdict) -> None:
         """Nothing more of the client's is to run, and what runs is to stop."""
         self.reader.stop()
+        if self._tenancy.is_shared():  # others need the backend
+            self.stop(verdict, self._context.manager.settings.cancel_grace)
+            return
         if self.backend.is_busy():
             self.backend.shut()  # so that the server stops even a statement that traps cancels
         self.stop(verdict)
@@ -366,8 +430,10 @@ class Gate(Listener):
         backend, batch = self.backend, self.reader.batch
         undone = None if backend.executed else batch.effects
         begins = undone is not None and undone.begins and backend.status == IDLE
+        if self._tenancy.is_shared() and (begins or backend.status != IDLE):
+            yield from self._tenancy.claim(None, None, lambda: True)
         if backend.wrapped or (undone is not None and undone.commits and batch.statements == 1):
-            yield from ask(backend, ROLLBACK + END)  # a COMMIT that fails ends its transaction
+            yield from end_own_transaction(backend, ROLLBACK)  # as a COMMIT that fails would
         elif begins or backend.state == OPEN or backend.status == IN_TRANSACTION:
             yield from ask(backend, (BEGIN if begins else b"") + FAIL)
         if not refusal.answered:
@@ -390,7 +456,7 @@ class Gate(Listener):
     def reply(self, tag: int, data: bytes, at: int, end: int) -> bool:
         context, attempt, backend = self._context, self.attempt, self.backend
         dropping = self._refusal is not None and self._refusal.told
-        if tag == PARSE_COMPLETE:
+        if tag in (PARSE_COMPLETE, CLOSE_COMPLETE):
             context.state.prepared.confirm()
         elif tag == COPY_IN_RESPONSE:
             context.frontend.heard(context.clock())
@@ -401,6 +467,12 @@ class Gate(Listener):
                 backend.send_more(messages.message(b"f", b"refused\0"), True)
         if dropping:
             return False
+        effects = self.reader.batch.effects
+        if effects is not None and effects.signals:
+            instead = self._preflight.signals.reply(tag, data[at:end], self._sent_at)
+            if instead is not None:
+                context.frontend.outbox.say(instead)
+                return False
         if attempt is not None and attempt.is_forwarded() and not attempt.reply(tag, data, at, end):
             if attempt.state == CUT and attempt.verdict is not None:
                 self._cut(attempt.verdict)
@@ -432,7 +504,7 @@ class Gate(Listener):
         return passes
 
     def unasked(self, backend: Backend, tag: int, body: bytes) -> bool:
-        if backend is not self._context.backend:
+        if backend is not self._context.backend or (self._tenancy.is_restoring() and tag != ERROR):
             return False
         if tag == PARAMETER_STATUS:
             self._context.state.parameter_changed(body)
@@ -452,7 +524,7 @@ class Gate(Listener):
                 self._refusal.told = True
             self._conclude()
         else:  # in the middle of a row, from which no client can carry on
-            context.backend.socket.drop()
+            context.backend.drop()
 
     def _conclude(self) -> None:
         """The backend that had the batch is ready for another."""
@@ -493,10 +565,15 @@ class Gate(Listener):
         if attempt.state == STOPPING and not backend.failed:
             self._cut(attempt.cut())
         commits = self._refusal is None and backend.status != FAILED_TRANSACTION
-        answer = yield from ask(backend, (COMMIT if commits else ROLLBACK) + END)
-        for remark in answer.remarks if commits else []:
-            if attempt.reply(remark[0], remark, 0, len(remark)):
-                outbox.say(remark)
+        if commits:
+            answer = yield from ask(backend, COMMIT + END)
+            for remark in answer.remarks:  # a stray cancel may come after the commit
+                is_late = remark[0] == ERROR and answer.completed > 0
+                if not is_late and attempt.reply(remark[0], remark, 0, len(remark)):
+                    outbox.say(remark)
+            if answer.completed:
+                attempt.release_complete()
+        yield from end_own_transaction(backend, ROLLBACK)
         if self._refusal is None:
             outbox.say(messages.ready_for_query(backend.status))
         self._conclude()
@@ -510,15 +587,16 @@ class Gate(Listener):
         context, backend, batch = self._context, self.backend, self.reader.batch
         refused = self._refusal is not None
         self._request = self._refusal = None
-        self._cleared = False
+        self._cleared = self._has_claimed = False
         self._answered_at = now
         context.state.batch_ended(batch, backend.status, backend.failed or refused, now)
         backend.begin_batch()
         self.reader.next_batch()
         if refused:
             self.regulate()
-        if batch.effects is not None and batch.effects.cancels:
-            self._step = cancel_calls.follow_up(context, self._sent_at)
+        self._step = self._tenancy.batch_ended(batch, now)
+        if batch.effects is not None and batch.effects.signals:
+            self._step = self._preflight.signals.follow_up(self._sent_at)
 
 
 def _may_be_work(request: Request, backend: Backend) -> bool:

@@ -40,6 +40,9 @@ class ServerSocket(Protocol):
     def shut(self) -> None:
         """Send end-of-file, and keep reading until the server closes."""
 
+    def close(self) -> None:
+        """Say goodbye to an idle backend."""
+
     def drop(self) -> None:
         """Close at once."""
 
@@ -55,19 +58,33 @@ class Link(Protocol):
     def client_has_left(self) -> bool:
         """Whether the kernel has had a reset from the client."""
 
+    def client_has_finished(self) -> bool:
+        """Whether the kernel has had its end-of-file, although reading is paused."""
+
     def client_has_input(self) -> bool:
         """Whether the kernel holds bytes or a hang-up from the client that are yet to be read."""
 
     def close(self) -> None:
-        """Close the client's socket and its own backend's, after what was written has gone out."""
+        """Close the client's socket, after what was written has gone out."""
 
     def can_open_replicas(self) -> bool:
         """Whether the client's login left the proxy what it needs to log in again."""
 
     def open_replica(self, url: str, opened: Callable[[ServerSocket | None], None]) -> None: ...
 
+    def can_open_backends(self) -> bool:
+        """As `can_open_replicas`, or its login needed no password."""
+
+    def open_backend(
+        self, sql: bytes, opened: Callable[[ServerSocket | None, list[bytes]], None]
+    ) -> None:
+        """Log in to the primary as the client, and run `sql`. `opened` gets its last row."""
+
     def ask_catalog(self, sql: str, answered: Callable[[str | None], None]) -> None:
         """Get one value from the client's database as the control role. None if that fails."""
+
+    def tell(self, event: Callable[[], None]) -> None:
+        """Call it now. A fault in there costs only this session."""
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
         """On a stack of its own, where a fault costs only this session."""

@@ -4,9 +4,20 @@ from typing import Final
 
 from pgwlm.session.request import Prepared
 from pgwlm.sql.statement import ALL_NAMES, UNKNOWN, Statement
-from pgwlm.wire.messages import MAX_NAME
+from pgwlm.wire.messages import MAX_NAME, close_statement
 
-Parses = list[tuple[bytes, Prepared | None]]  # each name, with what it stood for before
+# A statement's name, what it stands for now, and what it stood for before.
+Change = tuple[bytes | None, Prepared | None, Prepared | None]
+_UNPORTABLE: Final = "a prepared statement that can't be prepared again"
+
+# These decide how a statement's text and constants are read.
+READING: Final = (
+    "client_encoding",
+    "standard_conforming_strings",
+    "DateStyle",
+    "IntervalStyle",
+    "TimeZone",
+)
 
 
 def opaque(kind: str) -> Prepared:
@@ -23,42 +34,122 @@ _OTHER_PORTAL: Final = opaque("fetch")  # opened by DECLARE or by a function
 
 class PreparedStatements:
     def __init__(self) -> None:
-        self._statements: dict[bytes, Prepared] = {}
+        self.missing: set[bytes] = set()  # the backend is new, and does not have these as it should
+        self._statements: dict[bytes, Prepared] = {}  # as of the last message read
+        self._carried: dict[bytes, Prepared] = {}  # as of the last one that the server completed
+        self._undescribed: set[bytes] = set()
+        self._doubt = ""
         self._portals: dict[bytes, Prepared] = {}
         self._unnamed_portal = _OTHER_PORTAL
-        self._parses: Parses = []
+        self._changes: list[Change] = []
         self._confirmed = 0  # how many of those the server has completed
 
-    def parse(self, name: bytes, prepared: Prepared) -> None:
+    def change(self, name: bytes | None, prepared: Prepared | None) -> None:
+        """For a Parse, or without `prepared` a Close. A portal's Close has no name."""
         if self._confirmed:  # these can't be undone any more, and a pipeline may have no end
-            del self._parses[: self._confirmed]
+            del self._changes[: self._confirmed]
             self._confirmed = 0
-        self._parses.append((name, self._statements.get(name)))
-        self._statements[name] = prepared
+        self._changes.append((name, prepared, None if name is None else self._statements.get(name)))
+        _assign(self._statements, name, prepared)
 
     def confirm(self) -> None:
-        self._confirmed += 1
+        if self._confirmed < len(self._changes):
+            name, prepared, _ = self._changes[self._confirmed]
+            self._confirmed += 1
+            self._carry(name, prepared)
 
     def confirmed(self) -> int:
         return self._confirmed
 
     def rewind(self, confirmed: int) -> list[bytes]:
         """For a request that will be sent again. Returns the names that it has prepared."""
-        made = [name for name, _ in self._parses[confirmed : self._confirmed] if name]
+        made = [name for name, new, _ in self._changes[confirmed : self._confirmed] if name and new]
         self._confirmed = confirmed
+        for name in made:
+            self._carry(name, None)
         return made
 
     def undo(self) -> None:
-        """Forget the Parse messages that the server skipped, or never got."""
-        while len(self._parses) > self._confirmed:
-            name, replaced = self._parses.pop()
-            if replaced is None:
-                self._statements.pop(name, None)
-            else:
-                self._statements[name] = replaced
+        """Forget the messages that the server skipped, or never got."""
+        while len(self._changes) > self._confirmed:
+            name, _, replaced = self._changes.pop()
+            _assign(self._statements, name, replaced)
+
+    def deallocated(self, names: list[bytes], surely: bool) -> None:
+        """By SQL, once its batch has ended."""
+        if not surely:
+            self._doubt = "a DEALLOCATE that may have failed"
+            return
+        for name in names:
+            for each in [key for key in self._carried if key] if name == ALL_NAMES else [name]:
+                self._carry(each, None)
+
+    def drop_unnamed(self) -> None:
+        """As any simple Query does."""
+        if self._carried or self.missing:
+            self._carry(b"", None)
+
+    def discard_all(self) -> None:
+        self._carried, self._undescribed, self._doubt = {}, set(), ""
+
+    # For a change of backend.
+
+    def carried(self, name: bytes) -> Prepared | None:
+        return self._carried.get(name)
+
+    def undescribed(self) -> list[bytes]:
+        """The unnamed statement is left out once it has run, as drivers then parse it again."""
+        unnamed = self._carried.get(b"")
+        names = list(self._undescribed)
+        if unnamed is not None and not unnamed.was_bound and unnamed.description is None:
+            names.append(b"")
+        return names
+
+    def described(self, name: bytes, description: bytes) -> None:
+        prepared = self._carried[name]
+        prepared.description = description
+        self._undescribed.discard(name)
+        if name and (not description or not _is_whole(prepared)):
+            self._doubt = self._doubt or _UNPORTABLE
+
+    def unportable(self) -> str:
+        """Why another backend could not be given the same statements."""
+        if self._doubt is _UNPORTABLE:
+            named = [each for name, each in self._carried.items() if name]
+            if all(each.description != b"" and _is_whole(each) for each in named):
+                self._doubt = ""
+        return self._doubt
+
+    def on_backend(self) -> dict[bytes, Prepared]:
+        missing = self.missing
+        return {name: each for name, each in self._carried.items() if name and name not in missing}
+
+    def adopt(self, found: dict[bytes, Prepared]) -> bytes:
+        """Take over a backend with these. Returns messages that close all that are not its own."""
+        kept = {name for name, each in found.items() if _is_same(each, self._carried.get(name))}
+        self.missing = {b"", *self._carried} - kept
+        return b"".join([close_statement(name) for name in found if name not in kept])
+
+    def arrived(self, name: bytes) -> None:
+        self.missing.discard(name)
+
+    def _carry(self, name: bytes | None, prepared: Prepared | None) -> None:
+        _assign(self._carried, name, prepared)
+        if name is not None and self.missing:
+            self.missing.discard(name)
+        if name and prepared is not None:
+            self._undescribed.add(name)
+        elif name:
+            self._undescribed.discard(name)
+
+    # Portals.
+
+    def statement(self, name: bytes) -> Prepared:
+        return self._statements.get(name, _UNKNOWN)
 
     def bind(self, portal: bytes, name: bytes) -> Prepared:
-        prepared = self._statements.get(name, _UNKNOWN)
+        prepared = self.statement(name)
+        prepared.was_bound = True
         if portal:
             self._portals[portal] = prepared
         else:
@@ -81,3 +172,23 @@ class PreparedStatements:
         self._unnamed_portal = _OTHER_PORTAL
         if self._portals:
             self._portals = {}
+
+
+def _assign(
+    statements: dict[bytes, Prepared], name: bytes | None, prepared: Prepared | None
+) -> None:
+    if name is not None and prepared is not None:
+        statements[name] = prepared
+    elif name is not None:
+        statements.pop(name, None)
+
+
+def _is_whole(prepared: Prepared) -> bool:
+    """Whether its text is all here, and is what the server got."""
+    return prepared.statement.kind != "unknown" and not prepared.statement.system_names
+
+
+def _is_same(one: Prepared, other: Prepared | None) -> bool:
+    if other is None or one.text != other.text or one.description != other.description:
+        return False
+    return all(one.parameters.get(name) == other.parameters.get(name) for name in READING)

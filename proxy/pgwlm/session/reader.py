@@ -1,5 +1,6 @@
 """Reading a client's messages into requests, and classifying each SQL text among them."""
 
+import re
 from typing import Final
 
 from pgwlm.session.prepared import opaque
@@ -7,7 +8,7 @@ from pgwlm.session.request import Batch, Effects, Prepared, Request
 from pgwlm.session.state import SessionState
 from pgwlm.sql.classify import classify
 from pgwlm.sql.lexer import BACKSLASH_ESCAPES
-from pgwlm.sql.statement import MAX_ANALYSED_BYTES, UNKNOWN, WLM_SETTINGS, Statement
+from pgwlm.sql.statement import MAX_ANALYSED_BYTES, MAY_LINGER, UNKNOWN, WLM_SETTINGS, Statement
 from pgwlm.wire.inbox import Inbox
 from pgwlm.wire.messages import (
     BIND,
@@ -33,6 +34,7 @@ MAX_HELD: Final = 256 << 10  # messages that ask for no answer yet are forwarded
 _HEAD: Final = 4096  # how much of a message too long to analyse is read, for its names
 _PORTAL: Final = 80
 _UNNAMED: Final = b""
+_RESET: Final = re.compile(rb"\b(reset|default|discard|null)\b", re.IGNORECASE)
 _FUNCTION_CALL: Final = opaque("call")
 
 
@@ -47,7 +49,7 @@ class RequestReader:
         self._request = Request(self.batch)
         self._just_bound: bytes | None = None
         self._replacement: bytes | None = None  # for a message that can't pass as it is
-        self._prepares_cancel = False
+        self._prepares_signal = False
 
     def next_batch(self) -> None:
         self.batch = Batch()
@@ -103,7 +105,7 @@ class RequestReader:
     def _read(self, request: Request, replies_are_due: bool) -> None:
         inbox = self.inbox
         at = inbox.at
-        while not (self.batch.closed or request.may_copy_in or self.terminated):
+        while not (self.batch.closed or request.awaits_replies or self.terminated):
             data = inbox.data
             available = len(data) - at
             size = inbox.message_size(at) if available >= HEADER else HEADER
@@ -132,6 +134,9 @@ class RequestReader:
                         return
                     at = inbox.at
                     continue
+            if tag == BIND and self._must_precede_commit(request, data, at + HEADER, at + wanted):
+                request.complete = request.awaits_replies = True
+                break
             self.batch.started = True
             if tag in (QUERY, PARSE, BIND):
                 self._read_statement(request, tag, data, at, at + wanted, whole)
@@ -150,6 +155,14 @@ class RequestReader:
                 request.complete = True
                 break
         self._hold(request, at)
+
+    def _must_precede_commit(self, request: Request, data: bytes, body: int, end: int) -> bool:
+        """A limit on a result could not undo work whose COMMIT had been sent with it."""
+        if request.work is None or not self._state.limits_results():
+            return False
+        at = _string_end(data, body, end) + 1
+        name = _name(data, at, _string_end(data, at, end))
+        return self._state.prepared.statement(name).statement.commits
 
     def _hold(self, request: Request, end: int) -> None:
         if end > self.inbox.at:
@@ -174,7 +187,8 @@ class RequestReader:
         text_end = _string_end(data, name_end + 1, end)
         text, types = data[name_end + 1 : text_end], data[text_end + 1 : end]
         prepared = self._analyse(request, at, name, text, types, whole and text_end < end)
-        self._state.prepared.parse(name, prepared)
+        prepared.parameters = self._state.parameters
+        self._state.prepared.change(name, prepared)
         request.repeatable = request.repeatable and request.work is None
 
     def _read_other(self, request: Request, tag: int, data: bytes, body: int, end: int) -> None:
@@ -182,6 +196,7 @@ class RequestReader:
             self._execute(request, _name(data, body, _string_end(data, body, end)))
         elif tag == DESCRIBE:
             request.replies += 1
+            request.describes = True
         elif tag == FUNCTION_CALL:
             self._run_simple(request, _FUNCTION_CALL)
         elif tag == CLOSE and end > body:
@@ -189,10 +204,11 @@ class RequestReader:
             if data[body] == _PORTAL:
                 self._state.prepared.close_portal(name)
                 self._effects().closes.add(name)
-            else:
-                self._state.prepared.deallocate(name)
+            self._state.prepared.change(None if data[body] == _PORTAL else name, None)
             request.replies += 1
-            request.repeatable = request.repeatable and request.work is None
+            request.repeatable = (
+                request.repeatable and request.work is None and not request.describes
+            )
         else:
             self.batch.closed = tag == SYNC
             request.complete = True
@@ -240,7 +256,7 @@ class RequestReader:
         self._just_bound = None
         request.replies += 1
         request.runs = request.complete = True
-        request.may_copy_in = prepared.statement.may_copy_in
+        request.awaits_replies = prepared.statement.may_copy_in
         self._will_run(request, prepared)
 
     def _will_start(self, request: Request, prepared: Prepared) -> None:
@@ -259,12 +275,15 @@ class RequestReader:
                 request.work = prepared
             else:
                 request.merged = _merge(request.merged, request.work.statement, statement)
+                if request.more_work is None:
+                    request.more_work = []
+                request.more_work.append(prepared)
 
     def _will_run(self, request: Request, prepared: Prepared) -> None:
         statement = prepared.statement
         self.batch.statements += statement.count
-        if self._prepares_cancel and statement.kind in ("execute", "fetch"):
-            self._effects().cancels = True
+        if self._prepares_signal and statement.kind in ("execute", "fetch"):
+            self._effects().signals = True
         if not statement.special:
             return
         effects = self._effects()
@@ -273,20 +292,36 @@ class RequestReader:
         effects.commits |= statement.commits
         effects.controls_transaction |= statement.controls_transaction
         effects.changes_schema |= statement.changes_schema
-        effects.cancels |= statement.cancels
-        self._prepares_cancel |= statement.cancels
+        effects.signals |= statement.signals
+        self._prepares_signal |= statement.signals
+        effects.keeps = max(effects.keeps, statement.keeps)
+        effects.resets |= bool(statement.sets) and _RESET.search(prepared.text) is not None
+        if _only_opens(statement, prepared.text):
+            effects.opening = prepared.text
         effects.sets.update(statement.sets)
         effects.closes.update(statement.closes)
         if statement.fires_triggers:
             request.commit = prepared
         for name in statement.deallocates:
             self._state.prepared.deallocate(name)
+            effects.names_statements = True
+            if statement.keeps != MAY_LINGER or statement.count > 1:  # PREPARE only claims its name
+                effects.deallocates.append(name[:MAX_NAME])
 
     def _effects(self) -> Effects:
         effects = self.batch.effects
         if effects is None:
             effects = self.batch.effects = Effects()
         return effects
+
+
+def _only_opens(statement: Statement, text: bytes) -> bool:
+    """Whether it is a lone BEGIN or SET TRANSACTION, which another backend could be sent."""
+    if statement.needs_slot or statement.count > 1:
+        return False
+    if statement.begins:
+        return True
+    return "transaction_isolation" in statement.sets and b"snapshot" not in text.lower()
 
 
 def _merge(merged: Statement | None, first: Statement, statement: Statement) -> Statement:

@@ -27,6 +27,7 @@ class ReplicationSession:
 
     def client_closed(self) -> None:
         self._open = False
+        self._socket.drop()
         self._link.close()
 
     def client_writable(self, writable: bool) -> None:
@@ -34,6 +35,9 @@ class ReplicationSession:
 
     def cancel_requested(self, done: Callable[[], None]) -> None:
         self._socket.cancel(False, done)
+
+    def crash(self) -> None:
+        self.client_closed()
 
     def drain(self) -> None:
         self.client_closed()

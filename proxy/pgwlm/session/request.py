@@ -1,8 +1,12 @@
 """What a client has sent. Only the reader fills these in."""
 
+from typing import Final
+
 from pgwlm.sql.statement import Statement
 from pgwlm.wire import messages
 from pgwlm.wire.messages import NO_PARAMETERS, NO_TYPES
+
+_NONE: Final[dict[str, str]] = {}
 
 
 class Prepared:
@@ -15,6 +19,9 @@ class Prepared:
         self.text = text
         self.types = types  # of its parameters, as on the wire
         self.version = version  # of the session's state when it came
+        self.parameters = _NONE  # those that the server reported then, if it was in a Parse
+        self.description: bytes | None = None  # the replies to a Describe; empty if that failed
+        self.was_bound = False
 
     def server_text(self) -> bytes:
         return self.statement.rewritten or self.text
@@ -38,7 +45,12 @@ class Effects:
         self.commits = False
         self.controls_transaction = False
         self.changes_schema = False
-        self.cancels = False
+        self.signals = False
+        self.keeps = 0  # see `Statement.keeps`
+        self.opening: bytes | None = None  # a BEGIN, or a SET TRANSACTION
+        self.resets = False
+        self.names_statements = False  # prepared ones, in SQL
+        self.deallocates: list[bytes] = []
         self.sets: set[str] = set()
         self.labels: dict[str, str] = {}  # WLM settings that count for the work that follows
         self.closes: set[bytes] = set()
@@ -67,9 +79,11 @@ class Request:
         self.complete = False  # the client may be waiting for an answer, so nothing more is added
         self.replies = 0  # that its extended messages will get
         self.runs = False  # it binds or executes something
-        self.may_copy_in = False
+        self.awaits_replies = False  # what follows it depends on them, as after a COPY
         self.work: Prepared | None = None  # the first statement that needs a slot
         self.merged: Statement | None = None  # stands for the work, where there is more than one
+        self.more_work: list[Prepared] | None = None  # the rest of it
+        self.describes = False
         self.bind = b""  # the work's whole Bind message; empty in a Query, or if it is too long
         self.cursor: bytes | None = None  # the portal or cursor that the work opens or continues
         self.resumes = False  # it continues that one

@@ -14,10 +14,12 @@ from pgwlm.session.backend import CLOSED, COPY_IN, Backend
 from pgwlm.session.frontend import Frontend
 from pgwlm.session.gate import NOT_WANTED, Gate
 from pgwlm.session.link import Link, ServerSocket
+from pgwlm.session.pools import ServerConnection
 from pgwlm.session.shared import Shared
 from pgwlm.session.state import SessionState
 from pgwlm.session.steps import labels
 from pgwlm.session.steps.asking import Context
+from pgwlm.session.tenancy import Tenancy
 from pgwlm.session.waiting import Step, Waker
 from pgwlm.sql.statement import ALL_NAMES
 from pgwlm.wire import messages
@@ -37,6 +39,9 @@ SHUTDOWN: Final = Verdict(
     ADMIN_SHUTDOWN,
     "terminating connection because pgwlm is shutting down or changing servers",
 )
+_TERMINATED: Final = Verdict(
+    DISCONNECTED, ADMIN_SHUTDOWN, "terminating connection due to administrator command"
+)
 _SHUTDOWN_CANCEL: Final = Verdict(
     CANCELLED, QUERY_CANCELED, "canceling statement because pgwlm is shutting down"
 )
@@ -53,17 +58,22 @@ class Session(Owner):
         database: str,
         address: str,
         parameters: dict[str, str],
+        startup: object = None,
     ) -> None:
+        """Only clients with an equal `startup` can have one another's backends."""
         self.client = Client(self, socket.pid, user, database, address)
         self.ended = False
         self._link = link
         self._shared = shared
-        self._waker = Waker(link, shared.clock, self._proceed)
+        self._waker = Waker(link, shared.woken, shared.clock, self._proceed)
         self._state = SessionState(shared, self.client, parameters)
         self._frontend = Frontend(self._waker, parameters.get("server_version", ""))
         self._backend = Backend(socket, self._frontend.own_outbox, self._waker)
         self._context = Context(shared, self._state, self._frontend, self._backend, self._waker)
-        self._gate = Gate(self._context)
+        connection = ServerConnection(socket, self.client.application_name)
+        self._tenancy = Tenancy(self._context, connection, (user, database, startup))
+        self._gate = Gate(self._context, self._tenancy)
+        self._has_handed_back = False
         self._departure: Step[None] | None = None
         self._draining = False
         self._overdue = False  # the drain's deadline has passed
@@ -73,6 +83,8 @@ class Session(Owner):
     def begin(self) -> None:
         self._gate.run(self._log_in())
         self._backend.listen(self._gate)
+        if self._tenancy.connection is not None:
+            self._tenancy.connection.listen()
         self._proceed()
 
     def client_data(self, data: bytes) -> None:
@@ -147,8 +159,28 @@ class Session(Owner):
 
         self._link.call_later(0, dismiss)
 
+    def signalled(self, terminates: bool, at: float, reached_backend: bool) -> None:
+        gate, attempt = self._gate, self._gate.attempt
+
+        def cancel() -> None:
+            if gate.attempt is attempt:
+                gate.cancel(lambda: None)
+
+        if terminates and not reached_backend:
+            self._link.call_later(0, self._be_terminated)
+        elif not terminates and attempt is not None and attempt.began_at <= at:
+            had_it = attempt.forwarded_at <= at and attempt.backend is self._backend
+            if not (had_it and reached_backend):
+                self._link.call_later(0, cancel)
+
+    def later_statements(self) -> list[bytes]:
+        attempt = self._gate.attempt
+        more = None if attempt is None else attempt.request.more_work
+        return [prepared.text for prepared in (more or [])[:100]]
+
     def crash(self) -> None:
-        self._backend.socket.drop()
+        self._backend.drop()
+        self._link.call_later(0, lambda: self._end(None))
 
     def notify(self, message: str) -> None:
         self._frontend.outbox.say(messages.notice_response(message, self._state.encoding))
@@ -160,33 +192,28 @@ class Session(Owner):
             return min(frontend.heard_at, frontend.full_since)
         return frontend.full_since
 
-    def _cancel_missed(self, signalled_at: float) -> Callable[[], None] | None:
-        """See `Shared.cancel_missed`."""
-        attempt = self._gate.attempt
-        if attempt is None or attempt.began_at > signalled_at:
-            return None
-        if attempt.forwarded_at <= signalled_at and attempt.backend is self._backend:
-            return None
-
-        def cancel() -> None:
-            if self._gate.attempt is attempt:
-                self._gate.cancel(lambda: None)
-
-        return cancel
+    def _be_terminated(self) -> None:
+        if not self.ended:
+            self._gate.abandon(_TERMINATED)
+            self._tell_fatal(_TERMINATED)
+            self._proceed()
 
     def _log_in(self) -> Step[None]:
-        yield from labels.read_at_login(self._context)
+        defaults = yield from labels.read_at_login(self._context)
         refusal = self._shared.manager.connect(self.client)
-        if refusal is None:
-            self._shared.cancel_missed[self.client.pid] = self._cancel_missed
-            self._frontend.outbox.say(messages.ready_for_query(self._backend.status))
-        else:
+        if refusal is not None:
             self._end(refusal)
+            return
+        yield from self._tenancy.join(defaults)
+        if self._tenancy.failure is None:
+            self._frontend.outbox.say(messages.ready_for_query(self._backend.status))
 
     def _proceed(self) -> None:
         gate, frontend = self._gate, self._frontend
         if self._backend.state == CLOSED:
             self._end(self._why_terminated())
+        elif self._tenancy.failure is not None:
+            self._end(self._tenancy.failure)
         elif self._draining and self._is_free():
             self._end(SHUTDOWN)
         try:
@@ -199,8 +226,15 @@ class Session(Owner):
         if self.ended:
             return
         if gate.starved and (frontend.at_eof or gate.reader.terminated):
-            if gate.backend.is_busy() or gate.reader.inbox.rest:
+            is_cut_short = gate.reader.inbox.rest > 0 and not gate.reader.rest_is_dropped
+            if gate.backend.is_busy() or is_cut_short:
                 gate.backend.shut()  # it waits for the rest, and keeps its slot until it closes
+            elif self._tenancy.is_shared() and not self._has_handed_back:
+                self._has_handed_back = True
+                self._frontend.close()
+                gate.run(self._tenancy.hand_back())
+                self._proceed()
+                return
             else:
                 self._end(None)
                 return
@@ -244,11 +278,10 @@ class Session(Owner):
         self._gate.close(verdict)
         self._state.cursors.close(ALL_NAMES, now)
         shared.manager.disconnect(self.client, now)
-        if shared.cancel_missed.get(self.client.pid) == self._cancel_missed:
-            del shared.cancel_missed[self.client.pid]
         if verdict is not None:
             self._tell_fatal(verdict)
         self._frontend.close()
-        self._backend.close(between_messages)
         self._departure = None
         self._link.close()
+        self._tenancy.leave()
+        self._backend.close(between_messages)

@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Final, Protocol
 
-from pgwlm.session.cache.results import ResultCache
+from pgwlm.session.pools import Pools
+from pgwlm.session.result_cache import ResultCache
+from pgwlm.session.waiting import Woken
 from pgwlm.wlm.manager import WorkloadManager
+from pgwlm.wlm.queues.rule_set import NO_MARK
 
 CATALOG_SECONDS: Final = 5.0  # bounds how long a change made around the proxy goes unseen
 MAX_ANSWERS: Final = 20_000
@@ -33,8 +36,9 @@ class Shared:
         self.schema_version = 0  # rises with every DDL, GRANT or REVOKE that the proxy sees
         self.cache = ResultCache()
         self.detours = False  # whether a replica or the cache may answer anything
-        # By pid. Given the time of a signal, each returns what cancels a statement that missed it.
-        self.cancel_missed: dict[int, Callable[[float], Callable[[], None] | None]] = {}
+        self.limits_results = False  # whether any rule aborts a result for its size
+        self.pools = Pools()
+        self.woken = Woken()
         self._cached_under: tuple[int, object] = (0, None)
         self._purities: dict[str, dict[int, int]] = {}  # by name scope, then fingerprint
         self._purity_count = 0
@@ -46,6 +50,10 @@ class Shared:
         policy, settings = self.manager.policy, self.manager.settings
         self.cache.clear()
         self.cache.capacity = settings.cache_memory
+        rule_sets = [queue.rules for queue in self.manager.queues.values() if not queue.observe]
+        self.limits_results = any(
+            each.may_abort_result(NO_MARK, NO_MARK, NO_MARK) for each in rule_sets
+        )
         self.detours = any(
             queue.cache_max_time > 0 or (queue.concurrency_scaling and settings.replica)
             for queue in policy.queues

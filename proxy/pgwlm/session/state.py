@@ -22,6 +22,11 @@ LABELS: Final = [*WLM_SETTINGS.values(), "role", "search_path"]  # what `load_la
 
 _CHANGE_LABELS: Final = frozenset([*WLM_SETTINGS, *LABELS, "session_authorization", ANY_SETTING])
 _CHANGE_NO_RESULT: Final = frozenset([*WLM_SETTINGS, *WLM_SETTINGS.values(), "application_name"])
+_OF_ONE_TRANSACTION: Final = {
+    "transaction_isolation",
+    "transaction_read_only",
+    "transaction_deferrable",
+}
 
 
 class SessionState:
@@ -32,6 +37,10 @@ class SessionState:
         self.cursors = Cursors(shared.manager)
         self.encoding = ""
         self.dialect = 0
+        self.parameters = parameters  # as the server reports them; replaced on any change
+        self.role = ""
+        self.own_names: set[str] = set()  # of custom parameters that the proxy has set
+        self.changes = 0  # rises whenever any setting may have changed
         self.labels_are_stale = False
         self.version = 0  # rises whenever a result may have come to differ, by a SET or a write
         self.set_version = 0  # the version of the last SET
@@ -41,7 +50,6 @@ class SessionState:
         self.has_snapshot = False  # so that no question can change what its transaction sees
         self.has_changed_schema = False  # in the open transaction
         self._shared = shared
-        self._parameters = parameters
         self._scope = ""
         self._may_have_temp_objects = False
         self._set_in_transaction: set[str] = set()
@@ -52,7 +60,8 @@ class SessionState:
     def name_scope(self) -> str:
         """Equal in sessions where SQL text means the same."""
         if self._may_have_temp_objects:
-            return f"{self._scope} {self.client.pid} {self.set_version}"  # DISCARD counts as a SET
+            # DISCARD counts as a SET here.
+            return f"{self._scope} {self.client.told_pid} {self.set_version}"
         return self._scope
 
     def load_labels(self, rows: list[list[bytes]]) -> None:
@@ -64,8 +73,9 @@ class SessionState:
             settings = {name: values[at] for at, name in enumerate(WLM_SETTINGS) if values[at]}
             client.set_settings(settings)
         if len(values) < len(LABELS):  # cut short by an error: keep what was known of the rest
-            self._scope = f"unknown {client.pid}"
+            self._scope = f"unknown {client.told_pid}"
             return
+        self.role = values[len(WLM_SETTINGS)]
         names = [client.database, client.user, *values[len(WLM_SETTINGS) : len(LABELS)]]
         self._scope = " ".join([literal(name) for name in names])
         if len(values) > len(LABELS):
@@ -73,11 +83,19 @@ class SessionState:
 
     def parameter_changed(self, body: bytes) -> None:
         name, _, value = body[:-1].decode(self.encoding, "replace").partition("\0")
-        self._parameters[name] = value
+        self.parameters = {**self.parameters, name: value}
         self.settings_changed({name})
         self._read_parameters(value if name == "session_authorization" else self.client.user)
 
+    def limits_results(self) -> bool:
+        return self._shared.limits_results
+
+    def own_setting(self, name: str) -> None:
+        self.own_names.add(name)
+        self.changes += 1
+
     def settings_changed(self, names: set[str]) -> None:
+        self.changes += int(not names <= _OF_ONE_TRANSACTION)
         self.labels_are_stale = self.labels_are_stale or not _CHANGE_LABELS.isdisjoint(names)
         if not _CHANGE_NO_RESULT.issuperset(names):
             self.version = self.set_version = self.version + 1
@@ -105,7 +123,11 @@ class SessionState:
         effects, client = batch.effects, self.client
         if went_wrong:
             self.prepared.undo()
+        if batch.simple:
+            self.prepared.drop_unnamed()
         if effects is not None:
+            if effects.deallocates and not (went_wrong and batch.statements == 1):
+                self.prepared.deallocated(effects.deallocates, not went_wrong)
             for name in effects.closes:
                 self.cursors.close(name, now)
             if effects.sets:
@@ -144,7 +166,7 @@ class SessionState:
             self._shared.schema_changed()
 
     def _read_parameters(self, user: str) -> None:
-        parameters = self._parameters
+        parameters = self.parameters
         client_encoding = parameters.get("client_encoding", "UTF8")
         standard_strings = parameters.get("standard_conforming_strings") != "off"
         self.encoding = python_codec(client_encoding)

@@ -3,6 +3,7 @@
 It yields the most seconds that may pass until then, or EVENT, and checks its own condition again.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator
 from typing import Final, TypeVar
 
@@ -15,9 +16,43 @@ T = TypeVar("T")
 Step = Generator[float, None, T]
 
 
+class Woken:
+    """The sessions that are to proceed once the event in hand has been dealt with."""
+
+    def __init__(self) -> None:
+        self._wakers: deque[Waker] = deque()
+        self._will_run = False
+
+    def add(self, waker: "Waker") -> None:
+        self._wakers.append(waker)
+        if not self._will_run:
+            waker.link.call_later(0, self.run)
+
+    def after(self, event: Callable[[bytes], None], data: bytes) -> None:
+        """A slot that this event frees is then used at once, not a turn of the loop later."""
+        if self._will_run:
+            event(data)
+            return
+        self._will_run = True
+        try:
+            event(data)
+        finally:
+            self.run()
+
+    def run(self) -> None:
+        self._will_run = True
+        while self._wakers:
+            waker = self._wakers.popleft()
+            waker.link.tell(waker.ring)
+        self._will_run = False
+
+
 class Waker:
-    def __init__(self, link: Link, clock: Callable[[], float], proceed: Callable[[], None]) -> None:
+    def __init__(
+        self, link: Link, woken: Woken, clock: Callable[[], float], proceed: Callable[[], None]
+    ) -> None:
         self.link = link
+        self.woken = woken
         self.clock = clock
         self.proceed = proceed  # only for events that the relay reports on the session's own stack
         self._is_soon = False
@@ -27,15 +62,20 @@ class Waker:
         """Never at once, so that one session's fault cannot come out of another's call."""
         if not self._is_soon:
             self._is_soon = True
-            self.link.call_later(0, self._ring_soon)
+            self.woken.add(self)
 
     def resume(self, step: Step[None]) -> bool:
         """Returns whether the step still waits."""
         seconds = next(step, None)
-        if seconds and self.clock() + seconds < self._due:
-            due = self._due = self.clock() + seconds
-            self.link.call_later(seconds, lambda: self._ring(due))
+        if seconds:
+            self.within(seconds)
         return seconds is not None
+
+    def within(self, seconds: float) -> None:
+        due = self.clock() + seconds
+        if due < self._due:
+            self._due = due
+            self.link.call_later(seconds, lambda: self._ring(due))
 
     def sleep(self, seconds: float) -> Step[None]:
         until = self.clock() + seconds
@@ -54,7 +94,7 @@ class Waker:
         while not done:
             yield EVENT
 
-    def _ring_soon(self) -> None:
+    def ring(self) -> None:
         self._is_soon = False
         self.proceed()
 

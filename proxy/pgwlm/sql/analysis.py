@@ -7,8 +7,17 @@ from pgwlm.sql.fingerprint import fingerprint, has_clock_constant
 from pgwlm.sql.lexer import Tokens
 from pgwlm.sql.light import is_light
 from pgwlm.sql.settings import SettingChanges
+from pgwlm.sql.signal_calls import SIGNAL_FUNCTIONS, call_edits, report_edit
 from pgwlm.sql.splitting import split
-from pgwlm.sql.statement import ALL_NAMES, ANY_SETTING, UNKNOWN, Statement, unknown_statement
+from pgwlm.sql.statement import (
+    ALL_NAMES,
+    ANY_SETTING,
+    BINDS_BACKEND,
+    MAY_LINGER,
+    UNKNOWN,
+    Statement,
+    unknown_statement,
+)
 from pgwlm.sql.system_names import SYSTEM_FUNCTIONS, SYSTEM_TABLES
 from pgwlm.sql.tags import read_tags
 from pgwlm.wire.messages import MAX_NAME
@@ -17,9 +26,13 @@ _MAX_STATEMENTS: Final = 2000
 _SPARED: Final = frozenset({"copy_from", "alter", "analyze", "vacuum"})
 _SETTING_FUNCTIONS: Final = frozenset({"set_config", "current_setting"})
 _SEQUENCE_WRITERS: Final = frozenset({"nextval", "setval"})
+_ABOUT_THE_BACKEND: Final = frozenset(
+    {"pg_backend_pid", "setseed", "inet_client_port", "change_session_priority"}
+)
+_MAX_SIGNAL_CALLS: Final = 100  # in one statement
 _NOTABLE_NAMES: Final = (
     SYSTEM_TABLES | SYSTEM_FUNCTIONS | _SETTING_FUNCTIONS | _SEQUENCE_WRITERS
-) | {"generate_series", "pg_settings", "pg_cancel_backend"}
+) | {"generate_series", "pg_settings", *SIGNAL_FUNCTIONS, *_ABOUT_THE_BACKEND}
 _DEFINITIONS: Final = frozenset({"create", "alter"})
 _NOTABLE_WORDS: Final = _NOTABLE_NAMES | {'"' + name for name in _NOTABLE_NAMES}
 
@@ -52,7 +65,7 @@ class Analysis:
                     return
         if not _NOTABLE_WORDS.isdisjoint(tokens.words):
             for start, end in ranges:
-                self._notable_names(start, end)
+                self._notable_names(start, end, end == ranges[-1][1])
         if tokens.unread:
             self._assume_the_worst_of_the_rest()
         if not statement.needs_slot:
@@ -102,10 +115,13 @@ class Analysis:
             statement.deallocates += (self._object_name(end - 1),)
         elif first == "prepare":
             statement.deallocates += (self._object_name(start + 1),)
+            statement.keeps = max(statement.keeps, MAY_LINGER)
         elif first == "savepoint":
             statement.controls_transaction = True
+        elif first in ("listen", "unlisten"):
+            statement.keeps = max(statement.keeps, MAY_LINGER)
         else:
-            return first in ("listen", "unlisten")
+            return False
         return True
 
     def _is_two_phase(self, start: int, end: int) -> bool:
@@ -134,6 +150,10 @@ class Analysis:
         statement.with_hold = statement.with_hold or command.with_hold
         if statement.light and tokens.word(start) != "notify":
             statement.light = command.query >= 0 and is_light(tokens, command.query, end)
+        if tokens.word(start) == "load" or command.with_hold:
+            statement.keeps = max(
+                statement.keeps, MAY_LINGER if command.with_hold else BINDS_BACKEND
+            )
         if tokens.word(start) in _DEFINITIONS:
             self._settings.capture(start, end)
         if kind == "call":
@@ -144,14 +164,16 @@ class Analysis:
         elif kind in ("declare", "fetch") and statement.cursor is None:
             statement.cursor = self._object_name(start + 1 if kind == "declare" else end - 1)
 
-    def _notable_names(self, start: int, end: int) -> None:
+    def _notable_names(self, start: int, end: int, is_last: bool) -> None:
         tokens, statement = self._tokens, self.statement
-        cancels: list[int] = []
+        signals: list[int] = []
         for at in range(start, end):
             if tokens.words[at] not in _NOTABLE_WORDS:
                 continue
             name = tokens.name(at)
             called = tokens.word(at + 1) == "("
+            if called and name in _ABOUT_THE_BACKEND:
+                statement.keeps = BINDS_BACKEND
             if name in SYSTEM_TABLES or (called and name in SYSTEM_FUNCTIONS):
                 self._system_names[name] = None
             elif name in _SETTING_FUNCTIONS:
@@ -159,15 +181,18 @@ class Analysis:
             elif called and name in _SEQUENCE_WRITERS and statement.needs_slot:
                 statement.writes = True
                 statement.read = False
-            elif name == "pg_cancel_backend":
-                cancels.append(at)
+            elif name in SIGNAL_FUNCTIONS:
+                signals.append(at)
             elif name == "generate_series":
                 self.reads_constants = True  # its bounds decide whether it is light
             elif name == "pg_settings" and statement.writes:
                 self._settings.names[ANY_SETTING] = None
-        if cancels and self._runs_its_calls(start, end):
-            for at in cancels:
-                statement.cancels |= self._settings.note_cancel(at)
+        if signals and self._runs_its_calls(start, end):
+            edits = [edit for at in signals[:_MAX_SIGNAL_CALLS] for edit in call_edits(tokens, at)]
+            statement.signals = statement.signals or bool(edits)
+            self._settings.edit(
+                edits if is_last or not edits else [*edits, report_edit(tokens, end)]
+            )
 
     def _runs_its_calls(self, start: int, end: int) -> bool:
         """Other statements store a call, as in a view, or only name the function, as in GRANT."""
@@ -199,6 +224,7 @@ def _is_special(statement: Statement) -> bool:
         or statement.controls_transaction
         or statement.fires_triggers
         or statement.setting_parameters
+        or statement.keeps
         or statement.changes_schema
         or statement.sets
         or statement.leading_settings

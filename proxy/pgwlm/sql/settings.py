@@ -3,7 +3,7 @@
 from typing import Final
 
 from pgwlm.sql.lexer import ESCAPED_NAME, NUMBER, PARAMETER, STRING, Tokens, as_text, is_name
-from pgwlm.sql.statement import ANY_SETTING, CANCELLED_PIDS, WLM_SETTINGS
+from pgwlm.sql.statement import ANY_SETTING, WLM_SETTINGS
 
 _CLIENT_NAMES: Final = {server: client for client, server in WLM_SETTINGS.items()}
 
@@ -23,16 +23,6 @@ _PHRASES: Final[dict[str, tuple[str, ...]]] = {
     "xml option": ("xmloption",),
     ESCAPED_NAME: (ANY_SETTING,),
 }
-
-# Around the argument of pg_cancel_backend. It is evaluated once, noted with the statement's age
-# at that moment, and handed on. int4pl takes the same types that pg_cancel_backend does.
-_NOTE_PID: Final = (
-    f"NULLIF(pg_catalog.split_part(pg_catalog.set_config('{CANCELLED_PIDS}', pg_catalog.concat("
-    f"pg_catalog.current_setting('{CANCELLED_PIDS}', true), ' ', EXTRACT(epoch FROM"
-    " pg_catalog.age(pg_catalog.clock_timestamp(), pg_catalog.statement_timestamp())), ':',"
-    " pg_catalog.int4pl(0, ",
-    ")), false), ':', -1), '')::pg_catalog.int4",
-)
 
 
 class SettingChanges:
@@ -100,20 +90,6 @@ class SettingChanges:
                     name = "".join([self._tokens.name(part) for part in range(at + 1, after)])
                     self.names[as_text(name).lower()] = None
 
-    def note_cancel(self, at: int) -> bool:
-        """Have the pg_cancel_backend at this token note whom it signals. False if it is no call."""
-        tokens = self._tokens
-        if tokens.word(at + 1) != "(" or tokens.word(at + 2) == ")" or not self._is_built_in(at):
-            return False
-        depth = 0
-        for close in range(at + 1, len(tokens.words)):
-            depth += int(tokens.words[close] == "(") - int(tokens.words[close] == ")")
-            if depth == 0:
-                self._replace(at + 1, "(" + _NOTE_PID[0])
-                self._replace(close, _NOTE_PID[1] + ")")
-                return True
-        return False
-
     def end_transaction(self, commits: bool) -> None:
         kept = self._after_commit if commits else self._after_rollback
         self.values, self._after_commit, self._after_rollback = dict(kept), dict(kept), dict(kept)
@@ -139,13 +115,18 @@ class SettingChanges:
         if tokens.name(at) == "set_config":
             self.names[_CLIENT_NAMES.get(name, name)] = None
 
+    def edit(self, edits: list[tuple[int, int, str]]) -> None:
+        """Further spans of the text to replace."""
+        self._edits += edits
+        self.reads_constants = True
+
     def rewritten(self) -> bytes | None:
         if not self._edits:
             return None
         source = self._tokens.source
         pieces: list[str] = []
         done = 0
-        for start, end, text in sorted(self._edits):
+        for start, end, text in sorted(self._edits, key=lambda edit: edit[:2]):
             pieces += [source[done:start], text]
             done = end
         pieces.append(source[done:])

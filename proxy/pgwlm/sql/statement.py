@@ -38,7 +38,14 @@ WLM_SETTINGS: Final = {
     "serviceclass": "wlm.svcclass",
 }
 
-CANCELLED_PIDS: Final = "wlm.cancelled"  # where a rewritten pg_cancel_backend notes its argument
+# Where a rewritten pg_cancel_backend or pg_terminate_backend notes its argument, and where it
+# finds the pids that it must leave to the proxy.
+SIGNALLED_PIDS: Final = "wlm.signalled"
+RESERVED_PIDS: Final = "wlm.reserved"
+
+# What a statement means for its client's freedom to change backends.
+MAY_LINGER: Final = 1  # it may leave something there that the server can report, as LISTEN does
+BINDS_BACKEND: Final = 2  # for good, as setseed and pg_backend_pid do
 
 ANY_SETTING: Final = "*"
 ALL_NAMES: Final = b"\0"
@@ -68,7 +75,8 @@ class Statement:
         self.controls_transaction: bool = False  # also any BEGIN or SAVEPOINT, or a DO or CALL
         self.fires_triggers: bool = False  # deferred ones, by COMMIT or SET CONSTRAINTS
         self.changes_schema: bool = False  # DDL, GRANT, REVOKE, CALL, or a DO that may hold DDL
-        self.cancels: bool = False  # it calls pg_cancel_backend, or prepares a call
+        self.signals: bool = False  # it calls pg_cancel_backend or its kin, or prepares a call
+        self.keeps: int = 0  # or MAY_LINGER, or BINDS_BACKEND
         self.sets: tuple[str, ...] = ()  # lower case, as the client names them; or ANY_SETTING
         self.leading_settings: dict[str, str] = {}  # WLM settings set before the work; "" resets
         self.rewritten: bytes | None = None  # the text with WLM settings under their server names
@@ -101,7 +109,8 @@ class Statement:
         twin.controls_transaction = self.controls_transaction
         twin.fires_triggers = self.fires_triggers
         twin.changes_schema = self.changes_schema
-        twin.cancels = self.cancels
+        twin.signals = self.signals
+        twin.keeps = self.keeps
         twin.sets = self.sets
         twin.leading_settings = self.leading_settings
         twin.rewritten = self.rewritten

@@ -1,6 +1,6 @@
 """Metrics of concurrency scaling and the result cache."""
 
-from pgwlm.session.cache.results import ResultCache
+from pgwlm.session.result_cache import ResultCache
 from pgwlm.web.metrics import Metrics
 from pgwlm.wlm.admission.scaling import Scaling
 

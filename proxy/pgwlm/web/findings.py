@@ -14,7 +14,7 @@ MAX_QUEUES: Final = 4
 
 
 def findings(state: Json) -> list[Json]:
-    found = [*_trouble(state), *_load(state), *_waits(state)]
+    found = [*_trouble(state), *_load(state), *_waits(state), *_backends(state["pool"])]
     return [{"level": level, "text": text} for level, text in found]
 
 
@@ -51,6 +51,19 @@ def _trouble(state: Json) -> Iterator[tuple[str, str]]:
     if (refused := state["refused_reload"]) and refused["error"]:
         ago = duration(max(1, round(state["time"] - refused["time"])))
         yield "warn", f"The reload was refused {ago} ago: {refused['error']}"
+
+
+def _backends(pool: Json) -> Iterator[tuple[str, str]]:
+    if not (pool["free"] or pool["pinned"] or pool["waiting"] or pool["handovers"]):
+        return
+    reasons = ", ".join(f"{count} by {reason}" for reason, count in pool["pinned_by"].items())
+    yield (
+        "warn" if pool["waiting"] and pool["pinned"] > pool["in_use"] else "info",
+        f"Clients share backends: {pool['in_use']} in use, {pool['free']} free, "
+        f"{pool['pinned']} pinned{f' ({reasons})' if reasons else ''}. "
+        f"{counted(pool['waiting'], 'client')} waiting for one; "
+        f"{pool['wait_seconds']:.1f} s waited so far.",
+    )
 
 
 def _load(state: Json) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from pgwlm.session.pools import Pools
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.queues.queue import QueueState
 
@@ -20,6 +21,8 @@ class Listener(Protocol):
     def connections(self) -> int: ...
     @property
     def refused_logins(self) -> Mapping[str, int]: ...
+    @property
+    def pools(self) -> Pools: ...
 
 
 class Monitor(Protocol):

@@ -17,6 +17,7 @@ from pgwlm.web.figures import VERSION, oldest_waits
 from pgwlm.web.findings import Json, alarms, findings
 from pgwlm.web.history import History
 from pgwlm.web.parts import Pacer, Parts
+from pgwlm.web.pool_figures import pool_state
 from pgwlm.web.statement_rows import MAX_SQL, revealed, shown_text, statement_row, text_mode
 from pgwlm.web.usage import MAX_LABEL, Usage, who
 from pgwlm.wlm.cause import Holder
@@ -81,6 +82,7 @@ class Snapshot:
             "server_reachable": parts.monitor.connected or parts.monitor.refused,
             "refused_reload": self._refused_reload(),
             "connections": parts.listener.connections,
+            "pool": pool_state(parts.listener.pools),
             "page_size": PAGE_SIZE,
             "longest_running": _longest(running),
             "blockers": [self._blocker(holder, victims[holder]) for holder in worst],
@@ -230,7 +232,7 @@ class Snapshot:
         if wanted.user not in (None, query.user) or wanted.queue not in (None, queue):
             return False
         if not search or search in map(
-            str, (query.id, query.client.pid, query.statement.fingerprint)
+            str, (query.id, query.client.told_pid, query.statement.fingerprint)
         ):
             return True
         names = (query.user, queue, *((event.rule, event.action) if event else ()))
@@ -281,7 +283,7 @@ def _longest(running: list[Query]) -> Json | None:
     now = time.monotonic()
     query = max(running, key=lambda query: query.execution_time(now))
     return {
-        "pid": query.client.pid,
+        "pid": query.client.told_pid,
         "user": query.user,
         "queue": query.queue_name,
         "execution_time": round(query.execution_time(now), 4),

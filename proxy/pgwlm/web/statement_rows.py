@@ -27,7 +27,7 @@ def statement_row(manager: WorkloadManager, query: Query) -> Json:
     now = time.monotonic()
     return {
         "id": manager.journal.number(query),
-        "pid": query.client.pid,
+        "pid": query.client.told_pid,
         "user": query.user,
         "database": query.client.database,
         "kind": query.statement.kind,

@@ -165,3 +165,19 @@ def bind_offsets(bind_message: bytes) -> list[int]:
 def _value_size(data: bytes, at: int) -> int:
     size = int32_at(data, at)
     return 0 if size == 0xFFFFFFFF else size
+
+
+def split(data: bytes) -> list[bytes]:
+    """The messages in it. The last may be cut short."""
+    parts: list[bytes] = []
+    at = 0
+    while at + HEADER <= len(data):
+        parts.append(data[at : at + 1 + int32_at(data, at + 1)])
+        at += len(parts[-1])
+    return parts
+
+
+def text_parameters(values: list[bytes]) -> bytes:
+    """For `bind`."""
+    sized = [len(value).to_bytes(4, "big") + value for value in values]
+    return b"\0\0" + len(values).to_bytes(2, "big") + b"".join(sized)

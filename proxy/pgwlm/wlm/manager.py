@@ -34,6 +34,7 @@ log: Final = logging.getLogger(__name__)
 
 STALL_SECONDS: Final = 2.0  # a query that waits this long on its client lends out its slot
 HOUSEKEEPING_SECONDS: Final = 0.1
+_SHORT_SECONDS: Final = 0.25
 _LIMIT_EXCEEDED: Final = "53400"
 
 
@@ -85,6 +86,23 @@ class WorkloadManager:
             client.counted_in = None
         client.query = None
         self.release_kept_slot(client, now)
+
+    def change_backend(self, client: Client, pid: int | None) -> None:
+        """None if it is to be without one."""
+        connected = self.clients.get(client.pid) is client
+        if connected:
+            del self.clients[client.pid]
+        client.pid = -id(client) if pid is None else pid
+        if connected:
+            self.clients[client.pid] = client
+
+    def is_short(self, query: Query) -> bool:
+        """Whether it is likely to give its backend up soon. A write may block on a lock."""
+        statement = query.statement
+        if statement.light or statement.writes:
+            return statement.light
+        profile = self.scheduler.predictor.profile(query)
+        return (profile.typical if profile.runs else profile.high) < _SHORT_SECONDS
 
     def route(self, query: Query, now: float) -> Verdict | None:
         """Give the query its queue, unless it has one. Submitting it does this too."""

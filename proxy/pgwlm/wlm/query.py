@@ -69,6 +69,9 @@ class Owner:
         """End the connection, if it is still idle."""
         raise NotImplementedError
 
+    def signalled(self, terminates: bool, at: float, reached_backend: bool) -> None:
+        """Someone who may do so called pg_cancel_backend or pg_terminate_backend at that time."""
+
     def crash(self) -> None:
         """One of these calls has raised an exception. Drop the connection, whatever its state."""
 
@@ -89,7 +92,8 @@ class Client:
 
     def __init__(self, owner: Owner, pid: int, user: str, database: str, address: str) -> None:
         self.owner = owner
-        self.pid = pid
+        self.told_pid = pid  # the one that it got at login, and is known by
+        self.pid = pid  # of its present backend; a negative number of its own while it has none
         self.user = user
         self.database = database
         self.database_key = crc32(database.encode(errors="replace"))

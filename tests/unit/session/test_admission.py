@@ -242,10 +242,9 @@ def test_a_fault_in_a_woken_waiter_does_not_reach_the_session_that_freed_the_slo
     client.send(INSERT)
     client.socket.is_closed = True  # so that writing to it raises
     world.server.holds.clear()
+    world.expects_faults = [AssertionError]
     holder.socket.run()
-    assert holder.replies.tags == "ZCZ"
-    with pytest.raises(AssertionError):
-        world.ring()
+    assert (holder.replies.tags, world.expects_faults) == ("ZCZ", [])
     client.socket.is_closed = False
     client.socket.drop()
     assert holder.send(INSERT) == "C Z:I C Z:I"

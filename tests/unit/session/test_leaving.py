@@ -121,7 +121,7 @@ def test_a_client_whose_input_is_not_being_read_is_found_to_have_gone(start):
     client.send(INSERT, wire.query("SELECT '" + "x" * (3 << 20) + "'"))
     assert not client.reading
     world.wait(1.5)
-    client.has_left = True
+    client.has_left = client.hides_end = True
     world.wait(2)
     assert (client.closed, world.server.writes) == (True, [])
 

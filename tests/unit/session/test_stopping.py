@@ -152,7 +152,7 @@ def test_a_cursors_fetches_add_up(start):
 
 @pytest.mark.parametrize(
     ("faults", "replies", "rows"),
-    [({}, "T D:1 C Z:I", [1]), ({"deferred": "23503"}, "T D:1 C E:23503 Z:I", [])],
+    [({}, "T D:1 C Z:I", [1]), ({"deferred": "23503"}, "T D:1 E:23503 Z:I", [])],
 )
 def test_a_write_under_a_limit_on_rows_commits_or_says_why_not(start, faults, replies, rows):
     world, client = start(FEW_ROWS)
@@ -167,7 +167,7 @@ def test_a_late_abort_still_stops_a_write_that_the_proxy_has_yet_to_commit(start
     client.send(SLOW_INSERT)
     world.wait(1.2)
     world.release()
-    assert (client.read(), world.server.rows()) == ("T D:1 C E:57014 Z:I", [])
+    assert (client.read(), world.server.rows()) == ("T D:1 E:57014 Z:I", [])
 
 
 def hop_to_a_full_queue(start, *request):
@@ -259,14 +259,13 @@ def test_pg_cancel_backend_reaches_a_statement_that_waits(start):
     assert client.read() == "C Z:I"
 
 
-def test_a_forged_note_of_a_cancel_is_left_for_the_server_to_refuse(start):
+def test_a_forged_note_of_a_cancel_gives_no_right_to_cancel(start):
     world, client = start(ONE_SLOT + 'statement_kind = ["insert", "ddl"]\n[[queue]]\nname = "b"')
     world.occupy()
     client.send(INSERT)
     caller = world.connect()
-    world.server.faults[f"pg_cancel_backend({client.socket.pid})"] = "42501"
-    caller.send(f"SET wlm.cancelled = ' 0.0:{client.socket.pid}'", "SELECT pg_cancel_backend(99)")
-    assert f"SELECT pg_catalog.pg_cancel_backend({client.socket.pid})" in caller.backend.log
+    world.server.may_signal = []
+    caller.send(f"SET wlm.signalled = ' 0.0c:{client.socket.pid}'", "SELECT pg_cancel_backend(99)")
     world.release()
     assert client.read() == "C Z:I"
 

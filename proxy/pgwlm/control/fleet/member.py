@@ -156,13 +156,16 @@ class Member:
         name = f"{self._host}:{self._listener.address.port} (pid {os.getpid()})"
         changes = self._shared.schema_version - self._changes_heard_of
         asked, answers = dict(self.cancels.asked), dict(self.cancels.answers)
-        notice = Notice(name, self._digest(), report, changes, asked, answers)
+        notice = Notice(
+            name, self._digest(), report, changes, asked, answers, self._listener.room.backends
+        )
         if self.fleet_name:
             return notice
         return notice._replace(connections=self._listener.connections, usage=self._recount())
 
     def _count_in(self, others: list[Notice]) -> None:
         self._listener.connections_elsewhere = sum(notice.connections for notice in others)
+        self._listener.room.see_others([notice.backends for notice in others])
         self._usage_elsewhere = [dict(notice.usage) for notice in others]
         self._recount()
 
@@ -244,7 +247,8 @@ class Member:
 
 
 def _is_news(notice: Notice, last: Notice) -> bool:
-    return is_news(notice.report, last.report) or notice._replace(report=last.report) != last
+    rest = notice._replace(report=last.report, backends=last.backends)  # those wait for the beat
+    return is_news(notice.report, last.report) or rest != last
 
 
 def _hash(text: str) -> str:

@@ -20,6 +20,7 @@ class Notice(NamedTuple):
     schema_changes: int  # DDL, GRANT and REVOKE by its own clients, so far
     cancels: dict[str, tuple[int, str]]  # by ticket: a pid, and proof of its cancel key
     answers: dict[str, bool]  # by ticket: whether the session was here
+    backends: int = 0
     # Only among the processes of a restart:
     connections: int = 0
     usage: Mapping[str, Usage] = MappingProxyType({})  # by queue

@@ -9,6 +9,7 @@ import asyncpg
 from pgwlm.policy.model import PRIORITIES
 from pgwlm.wlm import interventions
 from pgwlm.wlm.manager import WorkloadManager
+from pgwlm.wlm.query import Client
 
 CHANNEL: Final = "wlm_priorities"
 
@@ -42,10 +43,19 @@ class Priorities:
         manager, now = self._manager, time.monotonic()
         if scope == "user":
             interventions.set_user_priority(manager, user, priority, now)
-        elif scope == "session" and target in manager.clients:
-            interventions.set_session_priority(manager, manager.clients[target], priority, now)
+        elif scope == "session" and (client := _meant_by(manager, target)) is not None:
+            interventions.set_session_priority(manager, client, priority, now)
         elif scope == "query" and (query := interventions.find(manager, target)) is not None:
             interventions.set_query_priority(manager, query, priority, now)
         else:
             return False
         return True
+
+
+def _meant_by(manager: WorkloadManager, pid: int) -> Client | None:
+    """The client that was told this pid, unless the caller has that backend now and gave -1."""
+    holder = manager.clients.get(pid)
+    last = None if holder is None else holder.query
+    if last is not None and "change_session_priority" in last.statement.system_names:
+        return holder
+    return next((each for each in manager.clients.values() if each.told_pid == pid), holder)

@@ -198,7 +198,7 @@ class Encoder:
             query_group = settings.pop("query_group", "")[:_LABEL_LENGTH]
             user_id = self.user_ids[query.user]
             fields = (
-                _fixed("qii?", self._proxy, client.pid, user_id, client.superuser)
+                _fixed("qii?", self._proxy, client.told_pid, user_id, client.superuser)
                 + self._texts(query.user, client.database, client.address, query.application_name)
                 + _fixed("q", self._role_set(user_id, self._manager.routing.roles_of(client)))
                 + self._texts(query_group)

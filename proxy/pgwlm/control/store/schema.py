@@ -39,6 +39,7 @@ _MOST_COUNTED: Final = 500_000  # proxies can store nothing while it runs
 _INSTALL_LOCK: Final = int.from_bytes(b"pgwlm", "big")
 _LONG_TIMEOUT: Final = 24 * 3600.0
 
+_IS_TEMPLATE: Final = "SELECT datistemplate FROM pg_database WHERE datname = current_database()"
 _IS_SUPERUSER: Final = "SELECT rolsuper FROM pg_roles WHERE rolname = $1"
 _OBJECTS: Final = """
     SELECT 'TABLE ' || oid::regclass AS name, relowner AS owner, relacl AS acl
@@ -127,6 +128,11 @@ async def _install(
         await connection.execute("SET LOCAL lock_timeout = '3s'; SET LOCAL statement_timeout = 0")
         database = await connection.fetchval("SELECT current_database()")
         owner, is_first = await _claim_schema(connection)
+        if is_first and await connection.fetchval(_IS_TEMPLATE):
+            raise InstallError(
+                f'database "{database}" is a template, so every new database would get schema wlm.'
+                f" Give the schema a database of its own: {OWN_DATABASE}."
+            )
         result = Installed(database)
         result.probe = await connection.fetchval("SELECT current_setting('is_superuser')::bool")
         if control_role is not None:

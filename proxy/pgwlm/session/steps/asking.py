@@ -4,6 +4,7 @@ It goes by the extended protocol, under names of its own and with a Sync of its 
 client's unnamed statement and portal alone, and takes no snapshot.
 """
 
+import json
 from typing import Final
 
 from pgwlm.session.backend import ASKING, OPEN, Answer, Backend
@@ -79,6 +80,14 @@ _BOUNDS: Final = statement(
     b" pg_catalog.set_config('statement_timeout', '1s', true),"
     b" pg_catalog.set_config('jit', 'off', true)"
 )
+# In hex, so that the client's encoding has no part in it.
+_RESTORE: Final = b"""
+SELECT pg_catalog.count(pg_catalog.set_config(name, value, false))
+FROM pg_catalog.json_each_text(
+    pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), 'UTF8')::pg_catalog.json)
+    AS wanted(name, value)
+WHERE name OPERATOR(pg_catalog.=) 'role'
+    OR NOT COALESCE(pg_catalog.current_setting(name, true) OPERATOR(pg_catalog.=) value, false)"""
 
 
 def ask(backend: Backend, request: bytes, wraps: bool = False) -> Step[Answer]:
@@ -98,32 +107,52 @@ def guarded(backend: Backend, statements: bytes) -> Step[Answer]:
     return answer
 
 
-def question(context: Context, batch: Batch, statements: bytes) -> Step[list[list[bytes]] | None]:
-    """The rows of queries that the client must be unable to observe, or None if they can't be had.
+def end_own_transaction(backend: Backend, statements: bytes, status: int = IDLE) -> Step[None]:
+    """Back to that status. A stray cancel or a very short timeout can hit a ROLLBACK too."""
+    for _ in range(5):
+        if backend.status != status:
+            yield from ask(backend, statements + END)
+
+
+def rolled_back(backend: Backend, statements: bytes) -> Step[Answer]:
+    """These leave nothing behind, not even a lock, but the statements that they prepare."""
+    if backend.state == OPEN:  # the client's Parse has begun a transaction
+        yield from ask(backend, SYNC_MESSAGE)
+    status = backend.status
+    opening, closing, recovery = _SAVEPOINT, _RELEASE, _UNDO + _RELEASE
+    if status == IDLE:  # a COMMIT of nothing keeps the server's count of rollbacks true
+        opening, closing, recovery = _BEGIN_READING + _SAVEPOINT, COMMIT, ROLLBACK
+    answer = yield from ask(backend, opening + statements + _UNDO + closing + END)
+    yield from end_own_transaction(backend, recovery, status)
+    return answer
+
+
+def answer_to(context: Context, batch: Batch, statements: bytes) -> Step[Answer | None]:
+    """For queries that the client must be unable to observe. None if they can't be run, or fail.
 
     Every plan and catalog check goes through here. It runs read-only, briefly, and is rolled back.
     """
     backend = context.backend
     if not backend.can_ask():
         return None
-    if backend.state == OPEN:  # the client's Parse has begun a transaction
-        yield from ask(backend, SYNC_MESSAGE)
-    if backend.status == IDLE:
-        # It ends with a COMMIT of nothing, so that the server's count of rollbacks stays true.
-        opening, closing, recovery = _BEGIN_READING + _SAVEPOINT, COMMIT, ROLLBACK
-    elif (yield from _may_take_snapshot(context, batch)):
+    if backend.status != IDLE:
+        if not (yield from _may_take_snapshot(context, batch)):
+            return None
         context.state.took_snapshot()
-        opening, closing, recovery = _SAVEPOINT, _RELEASE, _UNDO + _RELEASE
-    else:
-        return None
-    status = backend.status
-    answer = yield from ask(backend, opening + _BOUNDS + statements + _UNDO + closing + END)
-    if answer.error is None:
-        return answer.rows[1:]
-    for _ in range(3):  # a stray cancel or a very short timeout can hit this too
-        if backend.status != status:
-            yield from ask(backend, recovery + END)
-    return None
+    answer = yield from rolled_back(backend, _BOUNDS + statements)
+    return answer if answer.error is None else None
+
+
+def question(context: Context, batch: Batch, statements: bytes) -> Step[list[list[bytes]] | None]:
+    """The rows of `answer_to`."""
+    answer = yield from answer_to(context, batch, statements)
+    return None if answer is None else answer.rows[1:]
+
+
+def restoring(settings: dict[str, str]) -> bytes:
+    """Statements that give a backend these settings. The role comes last, as it may lack rights."""
+    ordered = {name: settings[name] for name in sorted(settings, key=lambda name: name == "role")}
+    return statement(_RESTORE % json.dumps(ordered).encode().hex().encode())
 
 
 def _may_take_snapshot(context: Context, batch: Batch) -> Step[bool]:

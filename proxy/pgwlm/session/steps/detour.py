@@ -4,12 +4,12 @@ import hashlib
 from typing import Final
 
 from pgwlm.session.backend import Backend
-from pgwlm.session.cache.eligibility import Eligibility, LoneRead
-from pgwlm.session.cache.results import Entry, Fill
 from pgwlm.session.request import Request
+from pgwlm.session.result_cache import Entry, Fill
 from pgwlm.session.shared import CATALOG_SECONDS
 from pgwlm.session.steps import plan
 from pgwlm.session.steps.asking import Context
+from pgwlm.session.steps.eligibility import Eligibility, LoneRead
 from pgwlm.session.steps.replicas import Replicas
 from pgwlm.session.waiting import Step
 from pgwlm.sql.statement import CACHEABLE, PORTABLE

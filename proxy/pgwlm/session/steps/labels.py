@@ -5,34 +5,45 @@ from typing import Final
 from pgwlm.session.state import LABELS
 from pgwlm.session.steps.asking import Context, ask, guarded, statement
 from pgwlm.session.waiting import Step
-from pgwlm.sql.statement import CANCELLED_PIDS, WLM_SETTINGS
+from pgwlm.sql.statement import SIGNALLED_PIDS, WLM_SETTINGS
 from pgwlm.wire import messages
 
-_READ_BACK: Final = b"".join([statement(f"SHOW {name}".encode()) for name in LABELS])
+READ_BACK: Final = b"".join([statement(f"SHOW {name}".encode()) for name in LABELS])
 
 # RESET defines a custom parameter, and keeps any default that the role or the client gave it.
-_DEFINE_AND_SHOW: Final = "".join(
-    [f"RESET {name};" for name in [*WLM_SETTINGS.values(), CANCELLED_PIDS]]
-    + [f"SHOW {name};" for name in LABELS]
-)
+_DEFINE: Final = "".join([f"RESET {name};" for name in [*WLM_SETTINGS.values(), SIGNALLED_PIDS]])
+_SHOW: Final = "".join([f"SHOW {name};" for name in LABELS])
+# Backends are alike only if these were. A role or database that is made anew has another OID.
+_DEFAULTS: Final = """
+SELECT usesysid, datid, ARRAY(SELECT (setdatabase, setrole, setconfig)
+    FROM pg_catalog.pg_db_role_setting
+    WHERE setrole OPERATOR(pg_catalog.=) ANY (ARRAY[0, usesysid])
+    AND setdatabase OPERATOR(pg_catalog.=) ANY (ARRAY[0, datid]))
+FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid());"""
+AT_OPENING: Final = (_DEFINE + _DEFAULTS).encode()  # for a backend that the proxy opens itself
+# From version 16 on, whoever creates a role is granted it, only to administer it.
 _OWN_ROLES: Final = """
 WITH RECURSIVE held(id) AS (
     SELECT oid FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) SESSION_USER
-    UNION SELECT roleid FROM pg_catalog.pg_auth_members, held WHERE member OPERATOR(pg_catalog.=) id
+    UNION SELECT roleid FROM pg_catalog.pg_auth_members m, held
+    WHERE member OPERATOR(pg_catalog.=) id AND NOT pg_catalog.to_jsonb(m)
+        OPERATOR(pg_catalog.@>) '{"inherit_option": false, "set_option": false}'
 ) SELECT pg_catalog.pg_get_userbyid(id) FROM held"""
 
 
-def read_at_login(context: Context) -> Step[None]:
-    """A simple Query is safe here, as the client has prepared nothing yet."""
+def read_at_login(context: Context) -> Step[list[bytes]]:
+    """Returns its defaults. A simple Query is safe here, as the client has prepared nothing yet."""
     known = context.manager.knows_roles_of(context.state.login, context.clock())
-    sql = _DEFINE_AND_SHOW + ("" if known else _OWN_ROLES)
+    moves = context.shared.pools.mode != "session"
+    sql = _DEFINE + (_DEFAULTS if moves else "") + _SHOW + ("" if known else _OWN_ROLES)
     answer = yield from ask(context.backend, messages.query(sql.encode()))
-    context.state.load_labels(answer.rows)
+    context.state.load_labels(answer.rows[int(moves) :])
+    return answer.rows[0] if moves and answer.rows else []
 
 
 def read_back(context: Context) -> Step[None]:
     """This fails part-way if the client's encoding cannot spell one of the values."""
-    answer = yield from guarded(context.backend, _READ_BACK)
+    answer = yield from guarded(context.backend, READ_BACK)
     context.state.load_labels(answer.rows)
 
 

@@ -1,7 +1,8 @@
 """Asking for a statement's plan: its cost for the scheduler, and its estimates for rules.
 
-The statement is prepared and then explained by name, with its values passed in a setting. An
-EXPLAIN of the text itself would leave the client's constants in pg_stat_statements.
+A fixed DO block prepares the statement and explains it by name, with its text and values passed in
+settings. A plain EXPLAIN would leave the client's constants in pg_stat_statements, and in the
+server's log whenever it failed.
 """
 
 import re
@@ -12,7 +13,7 @@ from pgwlm.session.steps.asking import PLANNED, Context, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql import plan
 from pgwlm.wire import messages
-from pgwlm.wire.messages import IDLE
+from pgwlm.wire.messages import IDLE, NO_TYPES
 from pgwlm.wlm.auto.predictor import TINY_SECONDS
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import Query
@@ -22,16 +23,38 @@ MAX_PARAMETERS: Final = 1000  # passing them takes time that grows with the squa
 
 _EXECUTE: Final = re.compile(rb"\bexecute\b", re.IGNORECASE)
 _TOTAL_COST: Final = re.compile(rb"\(cost=[\d.]+\.\.(\d{1,30})(\.\d+) rows=")
-_TYPES: Final = statement(
+_PREPARABLE: Final = ("select", "insert", "update", "delete", "merge")
+_UNKNOWN_TYPE: Final = 705
+_GIVE: Final = (
     b"""
-SELECT t.oid, pg_catalog.format('%%s.%%I', typnamespace::pg_catalog.regnamespace, typname)
-FROM pg_catalog.pg_prepared_statements,
-    pg_catalog.unnest(parameter_types) WITH ORDINALITY AS wanted(id, place), pg_catalog.pg_type t
-WHERE name OPERATOR(pg_catalog.=) '%b' AND t.oid OPERATOR(pg_catalog.=) id::pg_catalog.oid
-ORDER BY place"""
+SELECT pg_catalog.set_config('wlm.prepare', CASE WHEN $1::pg_catalog.bool THEN pg_catalog.format(
+    'PREPARE %b%%s AS ', NULLIF(pg_catalog.format('(%%s)', pg_catalog.array_to_string(
+        $2::pg_catalog.oid[]::pg_catalog.regtype[], ',')), '()'))
+    OPERATOR(pg_catalog.||) $3::pg_catalog.text
+    ELSE '' END, true) IS NULL, pg_catalog.set_config('wlm.query', $4, true) IS NULL"""
     % PLANNED
 )
-_KEEP: Final = b"SELECT pg_catalog.set_config('wlm.arguments', ARRAY[%b]::pg_catalog.text, true)"
+_RUN: Final = statement(b"""
+DO $$DECLARE line pg_catalog.text; BEGIN
+    BEGIN
+        EXECUTE pg_catalog.current_setting('wlm.prepare');
+        EXECUTE pg_catalog.current_setting('wlm.query') INTO line;
+    EXCEPTION WHEN OTHERS OR query_canceled THEN
+    END;
+    PERFORM pg_catalog.set_config('wlm.query', COALESCE(line, ''), true);
+END$$""") + statement(b"SHOW wlm.query")
+_TYPES: Final = (
+    b"""
+SELECT pg_catalog.string_agg(pg_catalog.format('%%s %%s.%%I', t.oid,
+    typnamespace::pg_catalog.regnamespace, typname), pg_catalog.chr(10) ORDER BY place)
+FROM pg_catalog.pg_prepared_statements,
+    pg_catalog.unnest(parameter_types) WITH ORDINALITY AS wanted(id, place), pg_catalog.pg_type t
+WHERE name OPERATOR(pg_catalog.=) '%b' AND t.oid OPERATOR(pg_catalog.=) id::pg_catalog.oid"""
+    % PLANNED
+)
+_KEEP: Final = (
+    b"SELECT pg_catalog.set_config('wlm.arguments', ARRAY[%b]::pg_catalog.text, true) IS NULL"
+)
 _ARGUMENT: Final = b"(pg_catalog.current_setting('wlm.arguments')::pg_catalog.text[])[%d]::%b"
 
 
@@ -40,23 +63,34 @@ def explain(context: Context, request: Request, command: bytes = b"EXPLAIN ") ->
     work, parameters = request.work, request.parameters()
     if work is None or parameters is None or not _is_plannable(context, request):
         return None
-    prepare = messages.close_statement(PLANNED) + work.message(PLANNED, work.server_text())
-    sql = command + b"EXECUTE " + PLANNED
     count = 0 if request.batch.simple else len(messages.bind_offsets(request.bind)) - 2
-    if count > MAX_PARAMETERS:
+    preparable = work.statement.kind in _PREPARABLE
+    if count > (MAX_PARAMETERS if preparable else 0):
         return None
+    sql, keep = command + (b"EXECUTE " + PLANNED if preparable else work.server_text()), b""
     if count:
-        types = yield from question(context, request.batch, prepare + _TYPES)
-        if types is None or len(types) != count:
+        listing = yield from _in_block(context, request, b"", _TYPES)
+        types = [line.partition(b" ") for line in (listing or b"").splitlines()]
+        if len(types) != count or not all(each[0].isdigit() for each in types):
             return None
-        oids = count.to_bytes(2, "big") + b"".join(
-            [int(row[0]).to_bytes(4, "big") for row in types]
-        )
+        oids = b"".join([int(each[0]).to_bytes(4, "big") for each in types])
         values = b",".join([b"$%d::pg_catalog.text" % (at + 1) for at in range(count)])
-        prepare += statement(_KEEP % values, oids, parameters)
-        sql += b"(%b)" % b",".join([_ARGUMENT % (at + 1, row[1]) for at, row in enumerate(types)])
-    rows = yield from question(context, request.batch, prepare + statement(sql))
-    return rows[int(count > 0)][0] if rows else None
+        keep = statement(_KEEP % values, count.to_bytes(2, "big") + oids, parameters)
+        sql += b"(%b)" % b",".join([_ARGUMENT % (at + 1, each[2]) for at, each in enumerate(types)])
+    return (yield from _in_block(context, request, keep, sql))
+
+
+def _in_block(context: Context, request: Request, before: bytes, sql: bytes) -> Step[bytes | None]:
+    """The first value that `sql` gives, once the request's statement has been prepared."""
+    work = request.work
+    assert work is not None
+    given = [messages.int32_at(work.types, at) for at in range(2, len(work.types) - 3, 4)]
+    types = b"{%b}" % b",".join([b"%d" % (oid or _UNKNOWN_TYPE) for oid in given])
+    prepares = b"t" if work.statement.kind in _PREPARABLE else b"f"
+    values = messages.text_parameters([prepares, types, work.server_text(), sql])
+    asking = messages.close_statement(PLANNED) + before + statement(_GIVE, NO_TYPES, values) + _RUN
+    rows = yield from question(context, request.batch, asking)
+    return rows[-1][0] or None if rows else None
 
 
 def cost(context: Context, request: Request) -> Step[float]:

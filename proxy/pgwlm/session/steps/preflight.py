@@ -7,9 +7,10 @@ for a request that needs no slot of its own.
 from typing import Final
 
 from pgwlm.session.request import Request
-from pgwlm.session.steps import plan, purity, system_tables
+from pgwlm.session.steps import plan, purity, repreparing, system_tables
 from pgwlm.session.steps.asking import BEGIN, END, Context, ask
 from pgwlm.session.steps.queue_settings import QueueSettings
+from pgwlm.session.steps.signals import USER_CANCEL, Signals
 from pgwlm.session.waiting import Step
 from pgwlm.sql.statement import EFFECT_FREE
 from pgwlm.wlm.query import Query, Verdict
@@ -23,14 +24,19 @@ _MAY_RETURN_ROWS: Final = ("insert", "update", "delete", "merge")
 class Preflight:
     def __init__(self, context: Context) -> None:
         self.queue_settings = QueueSettings(context)
+        self.signals = Signals(context)
         self._context = context
 
     def steps(self, request: Request, query: Query | None) -> Step[Verdict | None] | None:
         """They may refuse the request."""
-        step = self._next(request, query, 0)
-        system = request.reads_system_tables or request.rewritable is not None
-        wraps = query is not None and _needs_wrapping(self._context, request, query)
-        return self._run(request, query, step) if step is not None or system or wraps else None
+        context, effects = self._context, request.batch.effects
+        again = repreparing.step(context, request)
+        step = None if again is not None else self._next(request, query, 0)
+        special = request.reads_system_tables or request.rewritable is not None
+        special = special or again is not None or (effects is not None and effects.signals)
+        if step is not None or special or (query and _needs_wrapping(context, request, query)):
+            return self._run(request, query, again, step)
+        return None
 
     def _next(
         self, request: Request, query: Query | None, done: int
@@ -48,23 +54,31 @@ class Preflight:
         return None
 
     def _run(
-        self, request: Request, query: Query | None, step: tuple[int, Step[None]] | None
+        self,
+        request: Request,
+        query: Query | None,
+        again: Step[Verdict | None] | None,
+        step: tuple[int, Step[None]] | None,
     ) -> Step[Verdict | None]:
-        context, store = self._context, self._context.shared.system_tables
+        context, effects = self._context, request.batch.effects
+        store = context.shared.system_tables
+        refusal: Verdict | None = None
+        if again is not None:
+            refusal = yield from again
+            step = self._next(request, query, 0) if refusal is None else None
         while step is not None:
             yield from step[1]
             step = self._next(request, query, step[0])
-        if store is not None and (request.reads_system_tables or request.rewritable is not None):
+        system = request.reads_system_tables or request.rewritable is not None
+        if refusal is None and store is not None and system:
             refusal = yield from system_tables.prepare(context, request, store)
-            if refusal is not None:
-                return refusal
-        if (
-            query is not None
-            and query.state == RUNNING
-            and _needs_wrapping(context, request, query)
-        ):
-            yield from ask(context.backend, BEGIN + END, True)
-        return None
+        if refusal is None and effects is not None and effects.signals and request.runs:
+            refusal = yield from self.signals.prepare(request.batch)
+        runs = refusal is None and query is not None and query.state == RUNNING
+        if runs and query is not None and _needs_wrapping(context, request, query):
+            answer = yield from ask(context.backend, BEGIN + END, True)
+            return None if answer.error is None else USER_CANCEL  # nothing else makes a BEGIN fail
+        return refusal
 
 
 def _needs_purity(context: Context, query: Query) -> bool:
@@ -89,6 +103,6 @@ def _needs_wrapping(context: Context, request: Request, query: Query) -> bool:
     returns = statement.kind in _MAY_RETURN_ROWS and b"returning" in query.text.lower()
     # A string of several statements is one transaction already. A pipeline is less strictly so.
     several = statement.count > 1 and request.batch.simple
-    lone = request.batch.statements == 1 and (returns or statement.kind in _RETURN_ROWS)
+    lone = request.merged is None and (returns or statement.kind in _RETURN_ROWS)
     may_wrap = several or lone or (request.merged is not None and not request.batch.writes)
     return may_wrap and rules.may_abort_result(NO_MARK, NO_MARK, NO_MARK)

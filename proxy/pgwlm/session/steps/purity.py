@@ -1,10 +1,10 @@
 """Asking the catalog what a read may do. `sql/purity.py` has the question and its answers."""
 
-from pgwlm.session.request import Request
+from pgwlm.session.request import Batch, Prepared, Request
 from pgwlm.session.steps.asking import Context, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.purity import purity_query
-from pgwlm.sql.statement import EFFECT_FREE, IMPURE, UNRESOLVED
+from pgwlm.sql.statement import EFFECT_FREE, IMPURE, UNRESOLVED, Statement
 from pgwlm.wlm.query import Query
 
 
@@ -49,7 +49,7 @@ def is_effect_free(context: Context, request: Request, query: Query) -> Step[boo
         return False
     if query.purity >= EFFECT_FREE:
         return True
-    known = shared.purities(f"any schema of {state.client.database}", context.clock())
+    known = _known_anywhere(context)
     sql = None if fingerprint in known else purity_query(query.text, state.dialect, True)
     if sql is not None:
         answers: list[str | None] = []
@@ -63,3 +63,21 @@ def is_effect_free(context: Context, request: Request, query: Query) -> Step[boo
             yield 0.0
         shared.remember_purity(known, fingerprint, int(answers[0] or IMPURE))
     return known.get(fingerprint, IMPURE) >= EFFECT_FREE
+
+
+def known_anywhere(context: Context, read: Statement) -> int:
+    """Whatever the search path was when it ran. UNRESOLVED unless the answer is remembered."""
+    return _known_anywhere(context).get(read.fingerprint, UNRESOLVED)
+
+
+def anywhere(context: Context, work: Prepared) -> Step[int]:
+    known, fingerprint = _known_anywhere(context), work.statement.fingerprint
+    sql = None if fingerprint in known else purity_query(work.text, context.state.dialect, True)
+    rows = None if sql is None else (yield from question(context, Batch(), statement(sql)))
+    if rows:
+        context.shared.remember_purity(known, fingerprint, int(rows[0][0]))
+    return known.get(fingerprint, IMPURE)
+
+
+def _known_anywhere(context: Context) -> dict[int, int]:
+    return context.shared.purities(context.state.client.database, context.clock())

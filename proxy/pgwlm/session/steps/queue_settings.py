@@ -120,6 +120,10 @@ class QueueSettings:
             self._reject(name, ours, answer)
             return None
         self._marked.update(names)
+        for name in names:
+            self._context.state.own_setting(f"wlm.own.{name}")
+            if "." in name:
+                self._context.state.own_setting(name)
         values = [self._context.decode(row[0]) for row in answer.rows]
         own: dict[str, Own] = {}
         for name, shown, marker in zip(names, values[::2], values[1::2], strict=True):

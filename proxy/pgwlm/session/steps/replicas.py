@@ -3,13 +3,12 @@
 The query keeps its place in line until then, so a free slot on the primary wins.
 """
 
-import json
 from typing import Final
 
 from pgwlm.session.backend import ASKING, CLOSED, IDLE, Answer, Backend
-from pgwlm.session.cache.eligibility import Eligibility, LoneRead
 from pgwlm.session.link import ServerSocket
-from pgwlm.session.steps.asking import END, Context, ask, statement
+from pgwlm.session.steps.asking import END, Context, ask, restoring, statement
+from pgwlm.session.steps.eligibility import Eligibility, LoneRead
 from pgwlm.session.waiting import EVENT, Step
 from pgwlm.wire import messages
 from pgwlm.wire.messages import HEADER
@@ -33,11 +32,7 @@ _REPLAYED: Final = statement(
     b"SELECT pg_catalog.pg_last_wal_replay_lsn(), system_identifier"
     b" FROM pg_catalog.pg_control_system() WHERE pg_catalog.pg_is_in_recovery()"
 )
-_BUILT_INS_ONLY: Final = statement(b"SET search_path = pg_catalog")
-_REPRODUCE: Final = """
-SELECT count(set_config(name, value, false))
-FROM json_each_text(convert_from(decode('{}', 'hex'), 'UTF8')::json) AS wanted(name, value)
-WHERE name IN ('role', 'search_path') OR current_setting(name, true) <> value"""
+_AS_THE_LOGIN: Final = statement(b"RESET ROLE")
 
 
 class Replicas:
@@ -57,7 +52,6 @@ class Replicas:
         for backend in self._backends.values():
             if backend is not None and backend.state != CLOSED:
                 backend.close(False)
-                backend.socket.drop()
 
     def make_ready(self, replica: Replica, query: Query, read: LoneRead) -> Step[Backend | None]:
         context, url, scaling = self._context, replica.url, self._context.manager.scaling
@@ -87,6 +81,7 @@ class Replicas:
             backend = Backend(socket, Outbox(context.frontend.write), context.waker)
             self._backends[url] = backend
             backend.listen(context.backend.listener)
+            socket.attach(backend.receive, backend.set_writable, backend.lost)
             if context.backend.state == CLOSED:
                 self.close()
         context.waker.soon()
@@ -112,9 +107,9 @@ class Replicas:
         scheduler, home, client = self._context.manager.scheduler, query.home, self._eligibility
         budget = scheduler.grants.budget(home, query)
         wanted = {**client.settings, **home.settings_for(budget), "role": client.role}
-        sql = _REPRODUCE.format(json.dumps(wanted).encode().hex()).encode()
+        sql = _AS_THE_LOGIN + restoring(wanted)
         differs = self._set_up.pop(url, None) != sql
-        if differs and (yield from _ask(backend, query, _BUILT_INS_ONLY + statement(sql))) is None:
+        if differs and (yield from _ask(backend, query, sql)) is None:
             return False
         self._set_up[url] = sql
         if not read.description:

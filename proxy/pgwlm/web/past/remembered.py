@@ -169,7 +169,7 @@ class Remembered:
             "user_name": query.user,
             "application_name": query.application_name,
             "database": query.client.database,
-            "pid": query.client.pid,
+            "pid": query.client.told_pid,
             "queue_name": query.queue_name,
             "reason": query.route.reason,
             "outcome": OUTCOMES[query.outcome],

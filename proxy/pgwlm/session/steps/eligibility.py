@@ -10,7 +10,7 @@ import re
 from typing import Final
 
 from pgwlm.session.request import Request
-from pgwlm.session.steps import labels, purity
+from pgwlm.session.steps import labels, purity, repreparing
 from pgwlm.session.steps.asking import END, Context, ask, guarded, statement
 from pgwlm.session.steps.queue_settings import QueueSettings
 from pgwlm.session.waiting import EVENT, Step
@@ -71,11 +71,14 @@ class Eligibility:
             return None
         if request.batch.simple:
             return LoneRead(request.data(), b"")
-        parts = _split(request.data())
+        parts = messages.split(request.data())
         first = bytes([part[0] for part in parts]).find(BIND)
         found = _unnamed(parts[:first], parts[first:])
         if found is None or mentions_clock(found[1].lower().decode("latin-1")):
             return None  # a parameter such as 'today' reads the clock, where it is taken as a date
+        again = repreparing.step(context, request)
+        if again is not None and (yield from again) is not None:
+            return None
         if first > 0:  # these run nothing, so they need no slot
             request.leave_only(parts[first:], request.replies - first)
             backend.forward(b"".join(parts[:first]), first, False, False, True)
@@ -115,15 +118,6 @@ class Eligibility:
         self._read_at, self._read_version = context.clock(), state.version
         if self.digest != before:
             yield from labels.read_back(context)
-
-
-def _split(data: bytes) -> list[bytes]:
-    parts: list[bytes] = []
-    at = 0
-    while at < len(data):
-        parts.append(data[at : at + 1 + messages.int32_at(data, at + 1)])
-        at += len(parts[-1])
-    return parts
 
 
 def _unnamed(prelude: list[bytes], rest: list[bytes]) -> tuple[bytes, bytes] | None:

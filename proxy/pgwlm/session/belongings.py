@@ -1,0 +1,296 @@
+"""What a client has on its backend: finding out whether that can be carried, and carrying it."""
+
+import json
+import re
+from typing import Final
+
+from pgwlm.session.pools import Contents
+from pgwlm.session.request import Batch, Prepared, Request
+from pgwlm.session.steps import labels, purity
+from pgwlm.session.steps.asking import (
+    COMMIT,
+    END,
+    Context,
+    answer_to,
+    ask,
+    end_own_transaction,
+    guarded,
+    restoring,
+    statement,
+)
+from pgwlm.session.waiting import Step
+from pgwlm.sql.quoting import literal
+from pgwlm.sql.statement import (
+    ANY_SETTING,
+    BINDS_BACKEND,
+    EFFECT_FREE,
+    IMPURE,
+    MAY_LINGER,
+    UNRESOLVED,
+    WLM_SETTINGS,
+)
+from pgwlm.wire import messages
+from pgwlm.wire.messages import IDLE
+
+_MAX_UNJUDGED_BYTES: Final = 64 << 10
+_MAX_NAMES: Final = 200
+_DOTTED_NAME: Final = re.compile(rb"[a-z_][a-z0-9_$]{0,62}(?:\.[a-z_][a-z0-9_$]{0,62}){1,3}")
+# They change how a statement is read, and the server does not report them.
+_UNREPORTED: Final = frozenset({"array_nulls", "transform_null_equals", "backslash_quote"})
+
+_LEFT_BEHIND: Final = statement(b"""
+SELECT CASE
+    WHEN pg_catalog.pg_my_temp_schema() OPERATOR(pg_catalog.<>) 0 AND EXISTS (
+        SELECT FROM pg_catalog.pg_depend WHERE refclassid OPERATOR(pg_catalog.=) 2615
+        AND refobjid OPERATOR(pg_catalog.=) pg_catalog.pg_my_temp_schema()) THEN 'temporary objects'
+    WHEN EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) THEN 'LISTEN'
+    WHEN EXISTS (SELECT FROM pg_catalog.pg_cursor() WHERE is_holdable) THEN 'a held cursor'
+    WHEN EXISTS (SELECT FROM pg_catalog.pg_prepared_statement() WHERE from_sql) THEN 'PREPARE'
+    WHEN EXISTS (SELECT FROM pg_catalog.pg_lock_status() WHERE locktype OPERATOR(pg_catalog.=)
+        'advisory' AND pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid())
+        THEN 'an advisory lock'
+END""")
+# In hex, so that the client's encoding has no part in it. pg_settings lacks the named ones.
+_SETTINGS: Final = b"""
+SELECT pg_catalog.encode(pg_catalog.convert_to(pg_catalog.json_object_agg(name,
+    pg_catalog.current_setting(name, true))::pg_catalog.text, 'UTF8'), 'hex')
+FROM (SELECT name FROM pg_catalog.pg_show_all_settings()
+    WHERE source OPERATOR(pg_catalog.=) 'session'
+        AND NOT pg_catalog.starts_with(name, 'transaction_')
+    UNION ALL SELECT pg_catalog.json_array_elements_text(
+        pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), 'UTF8')::pg_catalog.json)) named"""
+_RESET: Final = b"".join(
+    [statement(sql) for sql in (b"RESET ROLE", b"RESET ALL", b"DISCARD SEQUENCES")]
+)
+
+
+class Belongings:
+    def __init__(self, context: Context) -> None:
+        self.settings: dict[str, str] = {}  # those that it has set, as last read
+        self.bound_by = ""  # why it can never leave its backend
+        self.left_behind = ""  # why it could not, when the server was last asked
+        self.has_used = False  # it has run more than reads on its present backend
+        self.has_parsed = False  # in a transaction that has otherwise only begun
+        self._context = context
+        self.application_name = context.state.client.application_name  # at login
+        self._role = ""  # at login
+        self._names: set[str] = set()  # of settings that pg_settings does not show
+        self._unjudged: dict[int, Prepared] = {}  # reads that it has run, by fingerprint
+        self._unjudged_bytes = 0
+        self._must_ask = False  # it may have left something on the backend
+        self._settings_read_at = 0  # the state's count of changes then
+        self._opening = b""  # messages that bring a backend to where its transaction is
+        self._has_only_begun = False
+
+    def logged_in(self) -> None:
+        self._role = self._context.state.role
+        self._settings_read_at = self._context.state.changes
+
+    def is_known(self) -> bool:
+        """Whether nothing has to be asked before it could move."""
+        if self.bound_by:
+            return True
+        for prepared in list(self._unjudged.values()) if self._unjudged else []:
+            self._judged(prepared, purity.known_anywhere(self._context, prepared.statement))
+        state = self._context.state
+        changed = self._settings_read_at != state.changes and not self.left_behind
+        return not (self._unjudged or self._must_ask or changed or state.prepared.undescribed())
+
+    def pinned_by(self) -> str:
+        state = self._context.state
+        if state.client.user != state.login:
+            return "SET SESSION AUTHORIZATION"
+        return self.bound_by or self.left_behind or state.prepared.unportable()
+
+    def is_in_transaction(self) -> bool:
+        """Other than one that has only begun."""
+        return self._context.backend.status != IDLE and not self._has_only_begun
+
+    def names_after(self, request: Request | None) -> frozenset[str]:
+        """The custom parameters that exist for it, once the request has run."""
+        effects = None if request is None else request.batch.effects
+        names = [*self.settings, *(() if effects is None else effects.sets)]
+        return frozenset([name for name in names if "." in name and not name.startswith("wlm.")])
+
+    def forwarded(self, request: Request) -> None:
+        self.has_parsed = self._has_only_begun and _only_prepares(request)
+        self._has_only_begun = self.has_parsed
+        if self.bound_by:
+            return
+        if request.work is not None and not request.resumes:
+            self._runs(request.work)
+        for prepared in request.more_work or ():
+            self._runs(prepared)
+        effects = request.batch.effects
+        if effects is None:
+            return
+        if effects.keeps == BINDS_BACKEND or not _UNREPORTED.isdisjoint(effects.sets):
+            self.bound_by = "a statement about its own backend"
+        self._must_ask |= effects.keeps == MAY_LINGER or bool(self.left_behind)
+        self._names.update(
+            [
+                WLM_SETTINGS.get(name, name)
+                for name in effects.sets
+                if "." in name or name in WLM_SETTINGS
+            ]
+        )
+        if ANY_SETTING in effects.sets and request.work is not None:  # the name may be a value
+            found: list[bytes] = _DOTTED_NAME.findall(request.data()[:_MAX_UNJUDGED_BYTES].lower())
+            self._names.update([name.decode() for name in found[:_MAX_NAMES]])
+        if len(self._names) > 4 * _MAX_NAMES:
+            self.bound_by = "too many settings"
+        if effects.opening is not None and request.batch.closed and request.batch.statements == 1:
+            is_first = self._context.backend.status == IDLE
+            self._has_only_begun = is_first or self._opening != b""
+            self._opening = (b"" if is_first else self._opening) + statement(effects.opening)
+
+    def batch_ended(self, status: int) -> None:
+        if not self._has_only_begun or status != messages.IN_TRANSACTION:
+            self._opening, self._has_only_begun, self.has_parsed = b"", False, False
+
+    def would_pin(self, work: Prepared) -> Step[bool]:
+        if self._context.shared.pools.mode != "auto" or work.statement.light:
+            return False
+        return (yield from purity.anywhere(self._context, work)) < EFFECT_FREE
+
+    def find_out(self) -> Step[None]:
+        """Outside a transaction. Afterwards `is_known` holds."""
+        context, state = self._context, self._context.state
+        for prepared in list(self._unjudged.values()):
+            if not self.bound_by:
+                self._judged(prepared, (yield from purity.anywhere(context, prepared)))
+        if self.bound_by:
+            return
+        if state.labels_are_stale or self._must_ask:
+            state.settings_changed({ANY_SETTING} if self._must_ask else set())
+        if self._settings_read_at != state.changes:
+            yield from self._read_settings()
+        yield from self._describe()
+
+    def begin_again(self) -> Step[None]:
+        """For a transaction that has only begun. This frees the locks that a Parse has taken."""
+        backend, self.has_parsed = self._context.backend, False
+        yield from end_own_transaction(backend, COMMIT)
+        yield from self.find_out()
+        yield from end_own_transaction(backend, self._opening, messages.IN_TRANSACTION)
+
+    def discard(self) -> Step[None]:
+        """For a client that has left: clear away what pins it, where that leaves no trace."""
+        context = self._context
+        if context.backend.status != IDLE:
+            yield from ask(context.backend, messages.query(b"ROLLBACK"))
+            context.state.settings_changed({ANY_SETTING})
+        if not self.is_known():
+            yield from self.find_out()
+        if self.pinned_by() and not self.bound_by:
+            answer = yield from ask(context.backend, messages.query(b"DISCARD ALL"))
+            if answer.error is None:
+                context.state.prepared.discard_all()
+                self._must_ask = True
+                yield from self.find_out()
+
+    def leave_on(self, contents: Contents) -> None:
+        contents.settings = self.settings
+        contents.statements = self._context.state.prepared.on_backend()
+        contents.has_begun = self._has_only_begun
+
+    def restore(self, contents: Contents, needs_reset: bool) -> Step[str] | None:
+        """The step that makes a backend this client's own. It returns why that failed."""
+        state, name = self._context.state, self._context.state.client.application_name
+        self.has_used = self.has_used and not needs_reset
+        wanted = self.settings
+        if wanted.get("application_name", contents.application_name) != name:
+            wanted = {**wanted, "application_name": name}
+        self.settings = wanted
+        clearing = (COMMIT if contents.has_begun else b"") + state.prepared.adopt(
+            contents.statements
+        )
+        setting = _RESET + restoring(wanted) if needs_reset or wanted != contents.settings else b""
+        if not (clearing or setting or self._opening):
+            return None
+        return self._send(
+            [clearing + setting, self._opening] if setting else [clearing + self._opening]
+        )
+
+    def restore_application_name(self, contents: Contents) -> Step[None] | None:
+        """After a RESET, which brings back the name of the client that opened the backend."""
+        name = self._context.state.client.application_name
+        if name != contents.application_name or name == self.application_name:
+            return None
+        return self._rename()
+
+    def _rename(self) -> Step[None]:
+        sql = f"SET application_name = {literal(self.application_name)}"
+        yield from guarded(self._context.backend, statement(sql.encode()))
+
+    def _send(self, requests: list[bytes]) -> Step[str]:
+        for request in [each for each in requests if each]:
+            answer = yield from ask(self._context.backend, request + END)
+            if answer.error is not None:
+                return self._context.decode(answer.error.get("M", b"")) or "an error"
+        return ""
+
+    def _runs(self, work: Prepared) -> None:
+        if work.statement.writes:
+            self._judged(work, IMPURE)
+        elif work.statement.fingerprint not in self._unjudged:
+            self._unjudged[work.statement.fingerprint] = work
+            self._unjudged_bytes += len(work.text) + 200
+            if self._unjudged_bytes > _MAX_UNJUDGED_BYTES and len(self._unjudged) > 1:
+                self._unjudged, self._unjudged_bytes = {}, 0
+                self._ran_anything("too many different statements")
+
+    def _judged(self, work: Prepared, level: int) -> None:
+        if level == UNRESOLVED:
+            return
+        known = work.statement
+        if self._unjudged.pop(known.fingerprint, None) is not None:
+            self._unjudged_bytes -= len(work.text) + 200
+        if level >= EFFECT_FREE:
+            return
+        # The server can report all that a cheap built-in leaves, but for a setting's name.
+        names_setting = (
+            b"set_config" in work.text.lower() and ANY_SETTING in known.sets
+            if known.light
+            else True
+        )
+        if known.light and level == IMPURE and not (known.writes or names_setting):
+            self._must_ask = self.has_used = True
+        else:
+            self._ran_anything("a write" if known.writes else "a function")
+
+    def _ran_anything(self, what: str) -> None:
+        self._must_ask = self.has_used = True
+        if self._context.shared.pools.mode != "transaction":
+            self.bound_by, self._unjudged = what, {}
+
+    def _read_settings(self) -> Step[None]:
+        """Not by `question`, whose bounds would show among the settings."""
+        context, state = self._context, self._context.state
+        names = json.dumps(sorted({"role", *self._names, *state.own_names})).encode().hex()
+        asking = statement(_SETTINGS % names.encode()) + (_LEFT_BEHIND if self._must_ask else b"")
+        answer = yield from ask(context.backend, asking + labels.READ_BACK + END)
+        if answer.error is not None:
+            self.bound_by = "settings that could not be read"
+            return
+        found: dict[str, str | None] = json.loads(bytes.fromhex(answer.rows[0][0].decode()))
+        self.settings = {name: value for name, value in found.items() if value is not None}
+        self._names.intersection_update(self.settings)
+        if self.settings["role"] == self._role:
+            del self.settings["role"]
+        if self._must_ask:
+            self.left_behind = answer.rows[1][0].decode()
+        state.load_labels(answer.rows[1 + int(self._must_ask) :])
+        self._must_ask, self._settings_read_at = False, state.changes
+
+    def _describe(self) -> Step[None]:
+        """Its types and columns are what a statement must have again on another backend."""
+        statements = self._context.state.prepared
+        for name in statements.undescribed():
+            answer = yield from answer_to(self._context, Batch(), messages.describe_statement(name))
+            statements.described(name, b"" if answer is None else answer.description)
+
+
+def _only_prepares(request: Request) -> bool:
+    whole = request.batch.closed and request.size < _MAX_UNJUDGED_BYTES
+    return whole and not (request.runs or request.batch.simple)

@@ -1,1 +1,0 @@
-"""The result cache, and which reads it or a replica may answer."""

@@ -1,0 +1,244 @@
+"""A session's hold on a backend: claiming one for a request, and offering it while at rest."""
+
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from pgwlm.session import backend as backends
+from pgwlm.session.belongings import Belongings
+from pgwlm.session.link import ServerSocket
+from pgwlm.session.pools import Pool, ServerConnection, Tenant
+from pgwlm.session.request import Batch, Request
+from pgwlm.session.steps import labels
+from pgwlm.session.steps.asking import Context
+from pgwlm.session.waiting import EVENT, Step
+from pgwlm.sql.statement import ANY_SETTING
+from pgwlm.wire.messages import IDLE, TOO_MANY_CONNECTIONS
+from pgwlm.wlm.query import DISCONNECTED, REFUSED, Query, Verdict
+
+log: Final = logging.getLogger(__name__)
+
+_BEGUN_SECONDS: Final = 0.02  # a statement usually follows its BEGIN within this
+_HINT: Final = "Close idle connections, or raise pool_size or the server's max_connections."
+
+
+class Tenancy(Tenant):
+    def __init__(self, context: Context, connection: ServerConnection, startup: object) -> None:
+        super().__init__(context.state.client, context.state.login)
+        self.pool: Pool | None = None  # until it has logged in
+        self.failure: Verdict | None = None  # why it has no backend, and its session must end
+        self.connection = connection
+        connection.holder = self
+        self._context = context
+        self._backend = context.backend
+        self._belongings = Belongings(context)
+        self._startup = startup
+        self._defaults: list[bytes] = []
+        self._resting = False
+        self._is_new = False  # its backend has yet to be given its state
+        self._rested_at = 0.0
+
+    # What the pool calls.
+
+    def receive(self, data: bytes) -> None:
+        self._backend.receive(data)
+
+    def set_writable(self, writable: bool) -> None:
+        self._backend.set_writable(writable)
+
+    def lost(self) -> None:
+        self._backend.lost()
+
+    def can_move(self) -> bool:
+        backend = self._backend
+        return self._resting and backend.state == backends.IDLE and not backend.is_occupied()
+
+    def can_open(self) -> bool:
+        return self._context.waker.link.can_open_backends()
+
+    def move_in(self, connection: ServerConnection) -> None:
+        self.connection, self._is_new, self._resting = connection, True, False
+        self._backend.use(connection.socket)
+        self._context.manager.change_backend(self.client, connection.pid)
+        self.wake()
+
+    def move_out(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection is not None and not self._is_new:
+            self._belongings.leave_on(connection.contents)
+            connection.contents.used_by = self if self._belongings.has_used else None
+        self._backend.use(None)
+        self._context.manager.change_backend(self.client, None)
+
+    def wake(self) -> None:
+        self._context.waker.soon()
+
+    # What the session calls.
+
+    def is_shared(self) -> bool:
+        """Whether it must claim a backend before it uses one."""
+        pool, unsettled = self.pool, self._resting or self._is_new or self.connection is None
+        return pool is not None and (pool.is_shared or unsettled)
+
+    def is_restoring(self) -> bool:
+        return self._is_new
+
+    def join(self, defaults: list[bytes]) -> Step[None]:
+        """After a login. Where the limit is strict, this waits until there is room."""
+        context, pools = self._context, self._context.shared.pools
+        self._belongings.logged_in()
+        self._defaults, self._resting = defaults, True
+        pool = self.pool = pools.join((self._startup, tuple(defaults) or self), self)
+        deadline = context.clock() + context.manager.settings.login_timeout
+        while not (pools.is_admitted(self) or context.frontend.gone) and self.failure is None:
+            if context.clock() >= deadline:
+                self._fail(
+                    "sorry, too many clients already: no backend can be given up for this one"
+                )
+            yield max(0.001, deadline - context.clock())
+        self._resting = self._resting and pool.is_shared
+
+    def claim(
+        self, request: Request | None, query: Query | None, wanted: Callable[[], bool]
+    ) -> Step[None]:
+        """Until it has a backend with its state, has failed, or is no longer `wanted`."""
+        work = None if request is None or query is None else request.work
+        is_long = query is not None and not self._context.manager.is_short(query)
+        if self._belongings.settings or (request is not None and request.batch.effects is not None):
+            self.names = self._belongings.names_after(request)
+        could_move = self._resting
+        yield from self._claim(is_long, wanted)
+        may_ask = could_move and not is_long and self._is_ready() and wanted()
+        if work is not None and may_ask and (yield from self._belongings.would_pin(work)):
+            self._resting = True
+            yield from self._claim(True, wanted)
+
+    def claim_at_once(self, request: Request | None, query: Query | None) -> Step[bool]:
+        """For a query that is in line or has its slot. Returns whether it has a backend."""
+        if self.is_shared():
+            yield from self.claim(request, query, lambda: False)
+        return self._is_ready()
+
+    def forwarded(self, request: Request) -> None:
+        self._resting = False
+        self._belongings.forwarded(request)
+
+    def batch_ended(self, batch: Batch, now: float) -> Step[None] | None:
+        effects, connection = batch.effects, self.connection
+        self._belongings.batch_ended(self._backend.status)
+        self._rested_at = now
+        if effects is None or connection is None or not self._backend.can_ask():
+            return None
+        resets = effects.resets and not effects.sets.isdisjoint((ANY_SETTING, "application_name"))
+        return self._belongings.restore_application_name(connection.contents) if resets else None
+
+    def rest(self, waits_for_slot: bool) -> Step[None] | None:
+        """Offer the backend if it can be left, or return the step that finds that out."""
+        context, belongings = self._context, self._belongings
+        backend, pool = self._backend, self.pool
+        if pool is None or self._resting or not backend.is_between_statements():
+            return None
+        if backend.state != backends.IDLE or belongings.is_in_transaction():
+            return None
+        if not belongings.is_known() or belongings.has_parsed:
+            return belongings.find_out() if backend.status == IDLE else belongings.begin_again()
+        self.pinned_by = belongings.pinned_by()
+        if self.pinned_by:
+            pool.pin(self)
+        elif (
+            backend.status == IDLE
+            or waits_for_slot
+            or context.clock() >= self._rested_at + _BEGUN_SECONDS
+        ):
+            if belongings.settings or self.names:
+                self.names = belongings.names_after(None)
+            self._resting = True
+            pool.offer(self)
+        else:
+            context.waker.within(_BEGUN_SECONDS)
+        return None
+
+    def hand_back(self) -> Step[None]:
+        """For a client that has left: make its backend fit for those that have none."""
+        if self.connection is not None and not self._resting:
+            if self._backend.state == backends.OPEN:  # half a batch, which only closing undoes
+                return
+            yield from self._belongings.discard()
+            self._resting = self._belongings.is_known() and not self._belongings.pinned_by()
+            self._resting = self._resting and self._backend.status == IDLE
+
+    def leave(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            pool.leave(self)
+        if self.connection is not None:
+            self.connection.holder = None
+
+    def _is_ready(self) -> bool:
+        return self.connection is not None and self.failure is None
+
+    def _claim(self, is_long: bool, wanted: Callable[[], bool]) -> Step[None]:
+        context, pool = self._context, self.pool
+        assert pool is not None
+        if is_long and not pool.has_room(self):  # it must leave its backend, if it can
+            names = self.names
+            while (resting := self.rest(True)) is not None:
+                yield from resting
+            self.names = names
+        began = context.clock()
+        pool.claim(self, is_long, began)
+        if not self._is_ready():
+            yield from self._wait(pool, began, wanted)
+            context.shared.pools.wait_seconds += context.clock() - began
+        connection = self.connection
+        if connection is None:
+            pool.withdraw(self)
+            return
+        self._resting = False
+        if self._is_new:
+            contents = connection.contents
+            step = self._belongings.restore(contents, contents.used_by not in (None, self))
+            problem = "" if step is None else (yield from step)
+            self._is_new = False
+            if problem:
+                message = f"pgwlm could not bring the session's state to another backend: {problem}"
+                self._fail(message, "08006")
+                yield EVENT
+
+    def _wait(self, pool: Pool, began: float, wanted: Callable[[], bool]) -> Step[None]:
+        context = self._context
+        seconds = context.manager.settings.login_timeout
+        while self.connection is None and wanted():
+            if self.can_open() and pool.begin_opening():
+                context.waker.link.open_backend(
+                    labels.AT_OPENING, lambda socket, row: self._opened(pool, socket, row)
+                )
+            elif not (pool.connections or pool.is_opening or (pool.may_open and self.can_open())):
+                self._fail(
+                    "every backend that this client shared has ended; connect again", "57P01"
+                )
+            elif context.clock() >= began + seconds:
+                self._fail(
+                    f"sorry, too many clients already: no backend came free in {seconds:g} s"
+                )
+            yield max(0.001, began + seconds - context.clock())
+
+    def _opened(self, pool: Pool, socket: ServerSocket | None, row: list[bytes]) -> None:
+        """`row` is the answer to `labels.AT_OPENING`."""
+        alike = socket is not None and row == self._defaults
+        pool.end_opening(alike)
+        if socket is not None and alike and pool.tenants:
+            connection = ServerConnection(socket, self._belongings.application_name)
+            pool.add(connection)
+            connection.listen()
+        elif socket is not None:
+            socket.close()
+
+    def _fail(self, message: str, sqlstate: str = TOO_MANY_CONNECTIONS) -> None:
+        log.warning("client of user %r: %s", self.login, message)
+        too_many = sqlstate == TOO_MANY_CONNECTIONS
+        self._resting = False
+        self.failure = Verdict(
+            REFUSED if too_many else DISCONNECTED, sqlstate, message, "", _HINT if too_many else ""
+        )
+        self.wake()

@@ -1,0 +1,86 @@
+"""Rewrites calls of pg_cancel_backend and pg_terminate_backend for `session/steps/signals.py`.
+
+The argument is still evaluated once. It is noted in a setting, with the statement's age at that
+moment, and a pid that the proxy has reserved is not signalled.
+"""
+
+from typing import Final
+
+from pgwlm.sql.lexer import Tokens, is_name
+from pgwlm.sql.statement import RESERVED_PIDS, SIGNALLED_PIDS
+
+SIGNAL_FUNCTIONS: Final = {"pg_cancel_backend": "c", "pg_terminate_backend": "t"}
+REPORT_PREFIX: Final = "pgwlm signalled"
+
+_NOTES: Final = f"pg_catalog.current_setting('{SIGNALLED_PIDS}', true)"
+_LAST: Final = f"pg_catalog.split_part({_NOTES}, ':', -1)"
+# Whether the pid is reserved, or an error with the reason. int4pl takes the call's own types.
+_IS_RESERVED: Final = (
+    "pg_catalog.json_object_field_text("
+    f"NULLIF(pg_catalog.current_setting('{RESERVED_PIDS}', true), '')::pg_catalog.json,"
+    f" pg_catalog.split_part(pg_catalog.set_config('{SIGNALLED_PIDS}', pg_catalog.concat({_NOTES},"
+    " ' ', EXTRACT(epoch FROM pg_catalog.age(pg_catalog.clock_timestamp(),"
+    " pg_catalog.statement_timestamp())), '{}:', pg_catalog.int4pl(0, ",
+    ")), false), ':', -1))::pg_catalog.bool",
+)
+# A later statement of the same string could undo the notes, or be slow. This sends them at once.
+_REPORT: Final = (
+    f"; DO $pgwlm$BEGIN RAISE INFO '{REPORT_PREFIX}%', {_NOTES};"
+    f" PERFORM pg_catalog.set_config('{SIGNALLED_PIDS}', '', false); END$pgwlm$"
+)
+_CLAUSES: Final = frozenset({"select", "from", "join", "where", "having", "by", "set", "returning"})
+
+
+def call_edits(tokens: Tokens, at: int) -> list[tuple[int, int, str]]:
+    """For the function's name at this token. Empty if that is no call of the built-in one."""
+    first = at - 2 if tokens.word(at - 1) == "." else at
+    if (first < at and tokens.name(first) != "pg_catalog") or tokens.word(at + 1) != "(":
+        return []
+    end = _end_of(tokens, at + 2, (",", ")"))
+    close = _end_of(tokens, end, (")",))
+    if end == at + 2 or close == len(tokens.words):
+        return []
+    starts, ends = tokens.starts, tokens.ends
+    opening = _IS_RESERVED[0].format(SIGNAL_FUNCTIONS[tokens.name(at)])
+    calls = any(
+        is_name(tokens.word(each - 1)) for each in range(at + 3, end) if tokens.words[each] == "("
+    )
+    if calls or _is_in_from(tokens, first):
+        # CASE can't stand in FROM, or hold a set-returning function. This gives NULL if reserved.
+        closing = f"{_IS_RESERVED[1]}, {_LAST}), '^-?[0-9]+$')::pg_catalog.int4"
+        before = f"pg_catalog.substring(pg_catalog.concat({opening}"
+        return [(ends[at + 1], ends[at + 1], before), (starts[end], starts[end], closing)]
+    call = tokens.source[starts[first] : ends[at + 1]]
+    rest = f"{_IS_RESERVED[1]} THEN true ELSE {call}NULLIF({_LAST}, '')::pg_catalog.int4"
+    return [
+        (starts[first], ends[at + 1], f"CASE WHEN {opening}"),
+        (starts[end], starts[end], rest),
+        (ends[close], ends[close], " END "),
+    ]
+
+
+def report_edit(tokens: Tokens, end: int) -> tuple[int, int, str]:
+    """To follow the statement that ends before this token."""
+    return tokens.starts[end], tokens.starts[end], _REPORT
+
+
+def _end_of(tokens: Tokens, start: int, wanted: tuple[str, ...]) -> int:
+    depth = 0
+    for at in range(start, len(tokens.words)):
+        word = tokens.words[at]
+        if depth == 0 and word in wanted:
+            return at
+        depth += int(word in ("(", "[")) - int(word in (")", "]"))
+    return len(tokens.words)
+
+
+def _is_in_from(tokens: Tokens, first: int) -> bool:
+    if tokens.word(first - 1) not in ("from", "join", "lateral", "using", ",", "("):
+        return False
+    depth = 0
+    for at in range(first - 1, -1, -1):
+        word = tokens.words[at]
+        depth = max(0, depth + int(word == ")") - int(word == "("))
+        if depth == 0 and (word in _CLAUSES or word == "using"):
+            return word in ("from", "join", "using")
+    return False
