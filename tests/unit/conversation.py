@@ -51,6 +51,7 @@ class Socket:
         self.fence_was_crossed = self.is_shut = self.is_closed = False
         self.reading = True
         self._world = world
+        self._closed = lambda: None
         world.sockets.append(self)
 
     def write(self, data):
@@ -243,10 +244,10 @@ class World:
         self.sockets, self.clients = [], []
         self._timers = []
 
-    def connect(self):
+    def connect(self, user="u"):
         client = Client(self)
         client.session = Session(
-            client, client.socket, self.shared, user="u", database="d", address="", parameters={}
+            client, client.socket, self.shared, user=user, database="d", address="", parameters={}
         )
         self.clients.append(client)
         client.session.begin()

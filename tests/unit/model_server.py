@@ -37,7 +37,7 @@ _WAITING = "waiting"
 
 
 class SqlError(Exception):
-    """Its argument is the SQLSTATE."""
+    """Its arguments are the SQLSTATE, and perhaps a message."""
 
 
 def split_messages(buffer):
@@ -137,7 +137,7 @@ class Backend:
                     if not skipping:
                         yield from self._obey(tag, body)
                 except (SqlError, ValueError) as error:
-                    self._report("ERROR", error.args[0] if type(error) is SqlError else "08P01")
+                    self._report("ERROR", *error.args if type(error) is SqlError else ["08P01"])
                     self._abort()
                     skipping = tag not in "QFS"
                 self.running, self._cancelled = None, False
@@ -220,8 +220,8 @@ class Backend:
         self.output += self._unflushed
         self._unflushed.clear()
 
-    def _report(self, severity, sqlstate):
-        self._send("E", f"V{severity}\0C{sqlstate}\0Mfrom the server\0\0".encode())
+    def _report(self, severity, sqlstate, text="from the server"):
+        self._send("E", f"V{severity}\0C{sqlstate}\0M{text}\0\0".encode())
 
     def _ready(self):
         for name in REPORTED:
@@ -403,7 +403,7 @@ class Backend:
         )
         target = self.server.backends.get(int(pid))
         if reserved.get(pid, "t") != "t":
-            raise SqlError("22P02")
+            raise SqlError("22P02", reserved[pid])
         if target and pid not in reserved:
             target.cancel() if kind == "c" else target.exit("57P01")
         return "t" if target or pid in reserved else "f"

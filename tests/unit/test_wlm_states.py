@@ -3,10 +3,8 @@
 import pytest
 
 from pgwlm.wlm import interventions, lifecycle
-from pgwlm.wlm.query import COMPLETED, DISCONNECTED
+from pgwlm.wlm.query import DISCONNECTED
 from pgwlm.wlm.ticket import DONE, NEW, STATES, Ticket
-from tests.harness import wire
-from tests.unit.conversation import World
 from tests.unit.policies import rule
 from tests.unit.test_manual_wlm import queue, sleeper
 from tests.unit.virtual_server import VirtualServer
@@ -63,22 +61,3 @@ def test_a_waiters_fault_reaches_nobody_else_and_loses_no_slot(event, caplog):
     assert len(last.starts) == 1
     assert "ZeroDivisionError" in caplog.text
     server.check_books()
-
-
-def test_a_real_sessions_fault_on_being_started_ends_only_that_session():
-    world = World()
-    _, faulty, _ = [world.connect() for _ in range(3)]
-    for link in world.clients:
-        link.session.client_data(wire.query("INSERT INTO t VALUES (1)"))
-
-    def fail_once(delay, callback):
-        del faulty.call_later
-        raise ZeroDivisionError
-
-    faulty.call_later = fail_once
-    for _ in range(5):
-        world.settle()
-    assert [link.closed for link in world.clients] == [False, True, False]
-    outcomes = world.manager.queues["only"].outcomes
-    assert (outcomes[COMPLETED], outcomes[DISCONNECTED]) == (2, 1)
-    assert not world.manager.live

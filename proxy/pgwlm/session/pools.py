@@ -15,6 +15,7 @@ from pgwlm.wlm.query import Client
 
 NO_NAMES: Final[frozenset[str]] = frozenset()
 NO_LIMIT: Final = 1 << 30
+_SMALL: Final = 8  # a pool this small has none to spare: pg_dump -j needs all its clients at once
 _PEAK_SECONDS: Final = 60.0  # a pool's peak is remembered for one to two times this
 
 
@@ -188,7 +189,7 @@ class Pool:
 
     def spare(self) -> int:
         busy = len(self.connections) - len(self._idle)
-        return len(self.connections) - max(self._peak, self._last_peak, busy + 1)
+        return len(self.connections) - max(self._peak, self._last_peak, busy + 1, _SMALL)
 
     def rank(self) -> tuple[int, int]:
         """Room is taken from the pool with most to spare, or else from the largest."""

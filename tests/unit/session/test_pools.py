@@ -1,0 +1,72 @@
+"""Who has which backend, and which client a signal reaches, once backends are shared."""
+
+from tests.harness.wire import SYNC, bind, execute, parse
+from tests.unit.conversation import World
+
+READ = "SELECT n FROM t"
+
+
+def pooled(size, mode="transaction"):
+    queue = '[[queue]]\nname = "q"\nquery_concurrency = 20'
+    return f'pool_mode = "{mode}"\npool_size = {size}\nlogin_timeout = 5\n{queue}'
+
+
+def sizes(world):
+    return [len(pool.connections) for pool in world.shared.pools.all.values()]
+
+
+def test_room_comes_from_the_largest_pool_so_that_a_parallel_tool_gets_its_backends(start):
+    world, _ = start(pooled(10))
+    for _ in range(12):
+        world.connect()
+    workers = [world.connect("dumper") for _ in range(4)]
+    assert sizes(world) == [6, 4]
+    assert [each.send("BEGIN", READ) for each in workers] == ["C Z:T T C Z:T"] * 4
+
+
+def test_a_login_is_refused_when_every_pool_is_down_to_its_last_backend(start):
+    world, first = start(pooled(2))
+    second, third = world.connect("second"), world.connect("third")
+    world.wait(5.1)
+    assert (third.read(), first.send(READ), second.send(READ)) == ("E:53300", *["T C Z:I"] * 2)
+
+
+def test_pools_that_can_log_in_again_take_turns_with_one_backend():
+    world = World(pooled(1))
+    world.can_log_in = True
+    first, second = world.connect(), world.connect("second")
+    first.send("SET timezone = 'east'", "BEGIN", READ)
+    assert second.send(READ) == ""
+    first.send("COMMIT")
+    assert (second.read(), first.send("SHOW timezone")) == ("T C Z:I", "T D:east C Z:I")
+    world.server.defaults = ["11", "5", "{}"]  # the role has been made anew
+    assert second.send(READ) == "E:57P01"
+    world.finish()
+
+
+def test_a_parse_in_a_transaction_that_has_only_begun_does_not_hold_the_backend(start):
+    world, client = start(pooled(1))
+    other = world.connect()
+    client.send("BEGIN ISOLATION LEVEL REPEATABLE READ", parse(READ, "s"), SYNC)
+    other.send("INSERT INTO t VALUES (1)")
+    world.wait(0.1)
+    assert other.read() == "C Z:I"
+    assert client.send(bind(statement="s"), execute(), SYNC) == "2 D:1 C Z:T"
+    assert client.send("SHOW transaction_isolation") == "T D:repeatable read C Z:T"
+
+
+def test_a_signal_follows_the_client_and_is_refused_where_its_pid_could_mean_two(start):
+    world, first = start(pooled(2))
+    second, moved, caller = (world.connect() for _ in range(3))
+    moved.send("SELECT slow FROM t")
+    taken = moved.session.client.pid
+    assert taken in (first.socket.pid, second.socket.pid)
+    assert caller.send(f"SELECT pg_terminate_backend({taken})") == "T E:55000 Z:I"
+    world.server.may_signal = []
+    assert caller.send(f"SELECT pg_cancel_backend({moved.socket.pid})") == "T E:42501 Z:I"
+    assert moved.read() == ""
+    world.server.may_signal = ["u"]
+    caller.send(f"SELECT pg_cancel_backend({moved.socket.pid})")
+    assert moved.read() == "T E:57014 Z:I"
+    caller.send(f"SELECT pg_terminate_backend({moved.socket.pid})")
+    assert (moved.read(), first.send(READ), second.send(READ)) == ("E:57P01", *["T C Z:I"] * 2)
