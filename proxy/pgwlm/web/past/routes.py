@@ -61,7 +61,7 @@ class Past:
         """A simulation computes for a second or so, and so gets a process of its own."""
         self._access.operator(request)
         period, settings = _period(request), self._access.settings
-        command = [sys.executable, "-P", "-m", "pgwlm", "report", "--json"]
+        command = ["nice", "-n19", sys.executable, "-P", "-m", "pgwlm", "report", "--json"]
         command += [f"--since={in_utc(period.since)}Z", f"--until={in_utc(period.until)}Z"]
         command += [f"--cores={self._parts.monitor.cores}"]
         environment = os.environ | {"PGWLM_UPSTREAM": settings.upstream}
