@@ -60,6 +60,7 @@ def test_an_operator_sees_a_waiter_and_cancels_it(busy, db, page, expect):
     unlock(page, TOKEN)
     expect(page.locator("#policy")).to_contain_text("slow: log if")
     expect(page.locator("#waiting")).to_contain_text("Nothing is waiting.")
+    expect(page.locator("#server")).to_contain_text("2 in use, 0 free and 0 pinned")
 
     user = db.role("<b>eve</b>")
     sql = f"/* note='{MARKUP}' */ SELECT pg_sleep(0), '<script>alert(1)</script>'"

@@ -48,6 +48,12 @@ def _trouble(state: Json) -> Iterator[tuple[str, str]]:
         if queue["paused"]:
             waiting = counted(queue["waiting"], "statement")
             yield "bad", f"{queue['name']} is paused, with {waiting} waiting."
+    if waiting := state["pool"]["waiting"]:
+        pinned = counted(state["pool"]["pinned"], "backend")
+        yield (
+            "warn",
+            f"The pool is full: {counted(waiting, 'client')} waiting, and {pinned} pinned.",
+        )
     if (refused := state["refused_reload"]) and refused["error"]:
         ago = duration(max(1, round(state["time"] - refused["time"])))
         yield "warn", f"The reload was refused {ago} ago: {refused['error']}"

@@ -5,7 +5,7 @@ import { button, clock, colour, day, duration, empty, moment } from "./format.js
 
 const HEIGHT = 150;
 const MARGIN = { top: 8, right: 8, bottom: 22, left: 50 };
-const LEVELS = [0.001, 0.01, 0.1, 1, 10, 60, 600, 3600];
+const LEVELS = [0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 36_000, 360_000];
 const TICK_SECONDS = [0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720, 1440, 2880, 10080, 43200].map((minutes) => 60 * minutes);
 const TICK_PIXELS = 90;
 const DAY = 86_400;

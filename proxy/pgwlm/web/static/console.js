@@ -131,7 +131,6 @@ function draw() {
   for (const [selector, part] of Object.entries(PARTS)) show($(selector), state && part(state, narrowed));
   if (state === null) return;
   for (const list of ["blockers", "changes"]) $(`#${list}`).hidden = state[list].length === 0;
-  $("#server").hidden = !$("#server").hasChildNodes();
   $("#filter").hidden = words.length === 0;
   show($("#filter"), `Showing only ${words.join(" in ")}.`, button("show-all", {}, "Show all"));
   drawCharts();

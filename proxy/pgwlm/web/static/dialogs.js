@@ -2,7 +2,7 @@
 
 import * as api from "./api.js";
 import { $, html, show } from "./dom.js";
-import { badge, button, counted, duration, empty, measurements, moment, priority } from "./format.js";
+import { badge, button, counted, definitions, duration, empty, measurements, moment, priority } from "./format.js";
 import { flags, tags } from "./statements.js";
 
 const SECOND_TAP_MS = 600;
@@ -101,11 +101,6 @@ export function drawStatement() {
     warning && html("p", { class: "caution" }, warning),
     observed && html("p", { class: "caution observe" }, "Its queue is only observed, but these buttons act: Cancel really cancels it."),
   );
-}
-
-function definitions(facts) {
-  const present = Object.entries(facts).filter(([, value]) => value.length > 0);
-  return html("dl", {}, present.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 }
 
 const fingerprint = (value) => [value, " ", button("open-fingerprint", { fingerprint: value }, "Block or route")];

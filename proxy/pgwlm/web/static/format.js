@@ -107,3 +107,9 @@ export function grid(headings, rows) {
   const head = html("thead", {}, html("tr", {}, headings.map(heading)));
   return html("div", { class: "grid" }, html("table", {}, head, html("tbody", {}, rows.map(line))));
 }
+
+// Empty values are left out.
+export function definitions(facts) {
+  const present = Object.entries(facts).filter(([, value]) => value.length > 0);
+  return html("dl", {}, present.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+}

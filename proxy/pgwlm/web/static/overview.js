@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import {
-  badge, brief, button, colour, counted, duration, empty, number, queueName, sentence, soft, userName,
+  badge, brief, button, colour, counted, definitions, duration, empty, number, queueName, sentence, soft, userName,
 } from "./format.js";
 
 const MOST_SLOTS_DRAWN = 32;
@@ -14,7 +14,6 @@ export function vitals(state, stale) {
     state.observe ? badge("observing", "observe") : badge("enforcing", state.alarms.length ? "" : "ok"),
     !state.observe && watched > 0 && badge(`${counted(watched, "queue")} observed`, "observe"),
     soft(counted(state.connections, "connection")),
-    state.server && soft(`· ${counted(state.server.cores, "core")}`),
     !state.authorized && soft("SQL and actions need the token"),
   ];
 }
@@ -98,12 +97,20 @@ function slots({ running, slots: limit }) {
   return html("div", { class: "slots" }, cells);
 }
 
-export function server({ server }) {
-  if (!server) return null;
-  const facts = { Cores: `${server.cores}: ${server.cores_source}`, "CPU priority": server.cpu_priority };
-  if (server.throttles.length) facts["Holding back"] = server.throttles.join(" ");
-  const rows = Object.entries(facts).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
-  return [html("h2", {}, "The server"), html("dl", {}, rows)];
+export function server({ server, pool }) {
+  const pins = Object.entries(pool.pinned_by).map(([reason, count]) => `${reason} (${count})`);
+  const size = pool.size === null ? "" : `, of at most ${pool.size}`;
+  return [
+    html("h2", {}, "The server"),
+    definitions({
+      Cores: `${server.cores}: ${server.cores_source}`,
+      "CPU priority": server.cpu_priority,
+      "Holding back": server.throttles.join(" "),
+      Backends: `${pool.in_use} in use, ${pool.free} free and ${pool.pinned} pinned${size}`,
+      "Pinned by": pins.join(", "),
+      Pooling: `${pool.mode} mode: ${counted(pool.handovers, "handover")}, ${duration(pool.wait_seconds)} of waiting for a backend`,
+    }),
+  ];
 }
 
 const UNDO = {
