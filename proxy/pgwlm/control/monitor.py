@@ -288,19 +288,29 @@ class Monitor:
 
     async def _keep_house(self) -> None:
         """The work that must go on while the control connection hangs."""
-        sampler, cpu_priority = self._sampler, self._cpu_priority
+        cpu_priority, loop = self._cpu_priority, asyncio.get_running_loop()
+
+        def renice_soon() -> None:
+            if cpu_priority.attached:
+                loop.call_soon(self._renice)
+
+        self._manager.scheduler.turn_taken = renice_soon
         tidied_at = time.monotonic()
         while True:
             now = time.monotonic()
             if cpu_priority.attached or cpu_priority.busy:
-                running, needed = self._running_here(), sampler.lock_holders
-                cpu_priority.adjust(running, needed, self.cores, sampler.computing, now)
+                self._renice()
             if now - tidied_at >= REFRESH_INTERVAL:
                 tidied_at = now
-                sampler.forget_ended()
+                self._sampler.forget_ended()
                 self._count_unmeasured(now)
             pause = FAST_INTERVAL if cpu_priority.attached else REFRESH_INTERVAL
             await asyncio.sleep(_RENICE_INTERVAL if cpu_priority.busy else pause)
+
+    def _renice(self) -> None:
+        sampler, now = self._sampler, time.monotonic()
+        running, needed = self._running_here(), sampler.lock_holders
+        self._cpu_priority.adjust(running, needed, self.cores, sampler.computing, now)
 
     def _running_here(self) -> dict[Query, tuple[int, ...]]:
         """Each with its processes. Until it is sampled, only its own backend is known."""

@@ -5,6 +5,7 @@ Invariants:
 - Owners are never called from here: queries that start after a wait are put in `started`.
 """
 
+from collections.abc import Callable
 from typing import Final
 
 from pgwlm.policy.model import Policy
@@ -35,6 +36,7 @@ class Scheduler:
         self.started: list[Query] = []
         self.hopping: dict[Query, None] = {}  # they run on until their target has room
         self.keeping: dict[Client, float] = {}  # clients that keep a slot, and until when
+        self.turn_taken: Callable[[], None] | None = None  # a heavy waiter is about to start
         self._now = 0.0
         self._may_move = 0
 
@@ -318,6 +320,8 @@ class Scheduler:
         running.tried = tried
         self.grants.begin(query, running, queue, passed, guessed)
         self.started.append(query)
+        if self.turn_taken is not None and queue.auto and not passed:
+            self.turn_taken()
         return running
 
     def _start(self, query: Query, queue: QueueState, now: float) -> None:
