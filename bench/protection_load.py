@@ -20,6 +20,8 @@ CLASSES = ("dashboard", "report", "science", "load")
 FLOOD_CLIENTS = 24
 DASHBOARD_CONNECTIONS = 16
 IDLE_SECONDS = 4.0
+IDLE_DASHBOARDS = 30  # at least, where they are few a second
+WARM_UP_SECONDS = 0.7  # at most, for each shape
 RUN_FUNCTION = """
 CREATE OR REPLACE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql
 AS $$ BEGIN EXECUTE sql; END $$;
@@ -106,7 +108,10 @@ class Load:
         """Fills the backends' caches. If not `warm`, by other fingerprints than the run's."""
         random = Random(self._seed)
         for shape in self._workload.dashboards:
+            until = time.monotonic() + WARM_UP_SECONDS
             for _ in range(2 * DASHBOARD_CONNECTIONS):
+                if time.monotonic() > until:
+                    break
                 text = shape(random)
                 await self._send("dashboard", text if warm else f"SELECT * FROM ({text}) other")
 
@@ -126,12 +131,11 @@ class Load:
         for _ in range(FLOOD_CLIENTS if flooding else 0):
             tasks.create_task(client())
         arrivals, due, rate = Random(self._seed), start, self._workload.dashboards_per_second
+        idle_seconds = max(IDLE_SECONDS, IDLE_DASHBOARDS / rate) * self._size
         for text in self._statements(self._workload.dashboards):
             due += arrivals.expovariate(rate)
             await asyncio.sleep(due - time.monotonic())
-            over = (
-                len(ends) == FLOOD_CLIENTS if flooding else due > start + IDLE_SECONDS * self._size
-            )
+            over = len(ends) == FLOOD_CLIENTS if flooding else due > start + idle_seconds
             if over:
                 break
             tasks.create_task(self._timed("dashboard", text, due))
@@ -192,6 +196,9 @@ class Load:
         connection = await self._idle[name].get()
         if name == "load":
             await connection.copy_to_table(self._workload.load_table, source=io.BytesIO(statement))
+        elif name == "dashboard" and self._workload.dashboards_in_transactions:
+            async with connection.transaction():
+                await connection.execute(statement)
         else:
             await connection.execute(statement)
         self._idle[name].put_nowait(connection)

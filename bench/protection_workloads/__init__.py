@@ -16,3 +16,4 @@ class Workload(NamedTuple):
     load_row: Callable[[Random], str]  # one line for COPY
     load_rows: int  # in one load, at full size
     dashboards_per_second: float = 40  # beside the flood
+    dashboards_in_transactions: bool = False
