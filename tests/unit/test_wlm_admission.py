@@ -69,7 +69,10 @@ def test_a_foreign_table_that_loops_back_is_let_in():
     client.identify("app", "postgres_fdw", False)
     inner = sleeper(server, on=client)
     server.manager.apply_blockers({}, server.now, {pid(outer)})
-    assert inner.running and bystander.waiting
+    assert inner.running
+    inner.end()
+    server.manager.apply_blockers({}, server.now + 5, {pid(outer)})
+    assert bystander.waiting
 
 
 def test_without_samples_a_client_that_has_written_does_not_wait_for_long():

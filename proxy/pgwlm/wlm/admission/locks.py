@@ -116,8 +116,10 @@ class Locks:
         began = min([query.since for query in holders])
         waiters = [query for query in waiters if query.state == WAITING]
         waiters = [query for query in waiters if not queue.user_is_at_limit(query.account)]
-        if waiters and queue.in_use < 2 * queue.limit:
-            ranks = [(it.statement.fingerprint in alike, it.since < began) for it in waiters]
+        ranks = [(it.statement.fingerprint in alike, it.since < began) for it in waiters]
+        # Statements that only wait for another server are no reason to exceed the limit.
+        likely = (False, False) in ranks or any(query.run.blocked_by for query in holders)
+        if waiters and likely and queue.in_use < 2 * queue.limit:
             self._admit(waiters[ranks.index(min(ranks))], now)
 
     def _admit(self, query: Query, now: float) -> None:

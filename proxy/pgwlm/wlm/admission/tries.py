@@ -32,7 +32,7 @@ class Tries:
     def __init__(self) -> None:
         self.sorts: dict[SortKey, Sort] = {}
         self.busy: dict[Query, Sort] = {}
-        self._young: dict[Profile | None, Query] = {}  # a fingerprint has one try at a time
+        self._by_profile: dict[Profile | None, Query] = {}  # a fingerprint has one try at a time
 
     def sort_of(self, query: Query) -> Sort:
         """Connections with a record of quick statements don't wait for the others' gap."""
@@ -43,22 +43,19 @@ class Tries:
         return self.sorts[key]
 
     def has_sibling(self, query: Query) -> bool:
-        return query.profile in self._young
+        return query.profile in self._by_profile
 
     def begin(self, query: Query, sort: Sort, now: float) -> None:
         self.busy[query] = sort
-        self._young[query.profile] = query
+        self._by_profile[query.profile] = query
         sort.busy += 1
         sort.tried_at = now
 
-    def end(self, query: Query) -> bool:
-        """It has stopped, or has been seen asleep. Returns whether it counted until now."""
-        sort = self.busy.pop(query, None)
-        if sort is None:
-            return False
-        sort.busy -= 1
-        self._young.pop(query.profile, None)
-        return True
+    def end(self, query: Query) -> None:
+        """It has stopped, or has been seen asleep."""
+        if query in self.busy:
+            self.busy.pop(query).busy -= 1
+            self._by_profile.pop(query.profile, None)
 
     def forget_idle(self) -> None:
         self.sorts = {key: sort for key, sort in self.sorts.items() if sort.busy or sort.line.size}
