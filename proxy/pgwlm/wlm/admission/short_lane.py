@@ -17,6 +17,7 @@ from pgwlm.wlm.auto.predictor import (
     Predictor,
     was_restarted,
 )
+from pgwlm.wlm.profile import PROVEN_AFTER
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS, SUPERUSER_CLASS, QueueState
 from pgwlm.wlm.ticket import Running
@@ -105,8 +106,9 @@ class ShortLane:
 
         Finding out if it could be restarted takes longer than most dashboard queries do.
         """
-        profile = self._predictor.profile(query)
-        if max(profile.runs, query.client.record.quick) < ESTABLISHED_AFTER or profile.erratic:
+        profile, record = self._predictor.profile(query), query.client.record
+        steady = max(profile.runs, record.quick) >= ESTABLISHED_AFTER
+        if profile.erratic or not (steady or record.quick_and_new >= PROVEN_AFTER):
             return False
         return not self._distrusted or self._distrusted.get(query.user, 0.0) <= query.since
 
