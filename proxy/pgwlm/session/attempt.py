@@ -163,7 +163,9 @@ class Attempt:
         return self.verdict
 
     def restart(self) -> bool:
-        may = self.query.purity >= PLAIN and self.request.repeatable
+        # A cancel would fail the transaction.
+        in_transaction = self._context.backend.status != IDLE
+        may = self.query.purity >= PLAIN and self.request.repeatable and not in_transaction
         if not may or self.state != RUNNING or self._answered or self.cancelled:
             return False
         self._enter(RESTARTING)
@@ -238,7 +240,9 @@ class Attempt:
         context, query, name = self._context, self.query, self._cursor
         state, statement, writes = context.state, query.statement, self.request.batch.writes
         self.abandon()
-        if context.shared.detours and (writes or query.purity < EFFECT_FREE):
+        # A COMMIT fires triggers only after a write.
+        harmless = not state.has_written if query.run.supervised else query.purity >= EFFECT_FREE
+        if context.shared.detours and (writes or not harmless):
             state.may_have_written(now)
         if in_transaction and statement.explainable:
             state.took_snapshot()

@@ -239,7 +239,9 @@ class Gate(Listener):
         if entry is not None:
             context.shared.cache.count_hit()
             attempt.served(entry.rows, len(entry.replies))
-            context.frontend.outbox.say(entry.replies + messages.ready_for_query(IDLE))
+            context.frontend.outbox.say(
+                entry.replies + messages.ready_for_query(self.backend.status)
+            )
             self._let_go(False)
             self._end_batch(context.clock())
             if self._answered_at > self._synced_at + SETTLING_SECONDS:
@@ -498,6 +500,14 @@ class Gate(Listener):
         passes = self._refusal is None and (attempt is None or not attempt.must_repeat)
         if attempt is not None:
             attempt.reached_end()
+        own = self._context.backend
+        if passes and backend is not own and own.status != IDLE:
+            passes = False  # a replica knows nothing of the client's transaction
+            if backend.failed:
+                self._refusal = Refusal(_REPLICA_LOST)
+                self._refusal.told = True
+            else:
+                self._context.frontend.outbox.say(messages.ready_for_query(own.status))
         if passes:
             backend.outbox.send_up_to(end)  # the client need not wait for the bookkeeping
         self._conclude()
@@ -537,7 +547,7 @@ class Gate(Listener):
             if attempt.must_repeat and self._refusal is None:
                 self._repeat(attempt, now)
                 return
-            attempt.set_down(backend.status == IN_TRANSACTION, now)
+            attempt.set_down(context.backend.status == IN_TRANSACTION, now)
         if self._refusal is None:
             self._end_batch(now)
 

@@ -183,7 +183,8 @@ class Session(Owner):
         self._link.call_later(0, lambda: self._end(None))
 
     def notify(self, message: str) -> None:
-        self._frontend.outbox.say(messages.notice_response(message, self._state.encoding))
+        if self._state.hears_notices:
+            self._frontend.outbox.say(messages.notice_response(message, self._state.encoding))
 
     def stalled_since(self) -> float:
         frontend, backend = self._frontend, self._backend

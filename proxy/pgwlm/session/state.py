@@ -18,7 +18,8 @@ from pgwlm.wire.messages import IDLE, IN_TRANSACTION
 from pgwlm.wlm.query import Client
 
 NO_SETTINGS: Final[dict[str, str]] = {}
-LABELS: Final = [*WLM_SETTINGS.values(), "role", "search_path"]  # what `load_labels` is given
+# What `load_labels` is given.
+LABELS: Final = [*WLM_SETTINGS.values(), "role", "search_path", "client_min_messages"]
 
 _CHANGE_LABELS: Final = frozenset([*WLM_SETTINGS, *LABELS, "session_authorization", ANY_SETTING])
 _CHANGE_NO_RESULT: Final = frozenset([*WLM_SETTINGS, *WLM_SETTINGS.values(), "application_name"])
@@ -49,6 +50,8 @@ class SessionState:
         self.transaction_tags: dict[str, str] | None = None
         self.has_snapshot = False  # so that no question can change what its transaction sees
         self.has_changed_schema = False  # in the open transaction
+        self.has_written = False  # there, for all that is known
+        self.hears_notices = True
         self._shared = shared
         self._scope = ""
         self._may_have_temp_objects = False
@@ -76,7 +79,8 @@ class SessionState:
             self._scope = f"unknown {client.told_pid}"
             return
         self.role = values[len(WLM_SETTINGS)]
-        names = [client.database, client.user, *values[len(WLM_SETTINGS) : len(LABELS)]]
+        names = [client.database, client.user, *values[len(WLM_SETTINGS) : len(LABELS) - 1]]
+        self.hears_notices = values[len(LABELS) - 1] not in ("warning", "error")
         self._scope = " ".join([literal(name) for name in names])
         if len(values) > len(LABELS):
             client.set_roles(frozenset(values[len(LABELS) :]))
@@ -110,7 +114,7 @@ class SessionState:
             self._queue_settings_are_local = True
 
     def may_have_written(self, now: float) -> None:
-        self.wrote_at = now
+        self.wrote_at, self.has_written = now, True
         self.version += 1
 
     def took_snapshot(self) -> None:
@@ -133,7 +137,8 @@ class SessionState:
             if effects.sets:
                 self._set_in_transaction.update(effects.sets)
                 self.settings_changed(effects.sets)
-            if effects.commits:
+            only_read = client.in_transaction and not (self.has_written or client.mid_work)
+            if effects.commits and not only_read:
                 self.may_have_written(now)
             if effects.changes_schema:
                 self._may_have_temp_objects = self.has_changed_schema = True
@@ -141,7 +146,7 @@ class SessionState:
             self._may_have_reverted(status == IDLE)
         client.set_in_transaction(status != IDLE)
         if status == IDLE:
-            self.transaction_tags = None
+            self.transaction_tags, self.has_written = None, False
             client.set_mid_work(False)
             self.prepared.transaction_ended()
             if self.cursors.parked:

@@ -14,7 +14,14 @@ from pgwlm.session.shared import Shared
 from pgwlm.session.state import SessionState
 from pgwlm.session.waiting import EVENT, Step, Waker
 from pgwlm.wire import messages
-from pgwlm.wire.messages import FAILED_TRANSACTION, IDLE, NO_PARAMETERS, NO_TYPES, SYNC_MESSAGE
+from pgwlm.wire.messages import (
+    FAILED_TRANSACTION,
+    IDLE,
+    IN_TRANSACTION,
+    NO_PARAMETERS,
+    NO_TYPES,
+    SYNC_MESSAGE,
+)
 
 PLANNED: Final = b"_pgwlm_plan"  # a client's statement, prepared only to be explained
 _NAME: Final = b"_pgwlm"
@@ -48,6 +55,17 @@ class Context:
         """Whether the batch is whole, none of it has run, and no transaction is open."""
         return self.backend.status == IDLE and batch.closed and not self.backend.executed
 
+    def has_only_read(self, batch: Batch) -> bool:
+        """Whether the batch is one whole statement in a transaction that has written nothing.
+
+        That is tracked only for the cache and replicas. Follow with `reads_committed`.
+        """
+        backend, state = self.backend, self.state
+        if backend.status != IN_TRANSACTION or state.has_written or state.client.mid_work:
+            return False
+        whole = batch.closed and batch.statements == 1 and not backend.executed
+        return whole and self.shared.detours
+
     def will_roll_back(self, batch: Batch) -> bool:
         """Whether the batch is in a transaction of the client's, and does not end that."""
         effects = batch.effects
@@ -73,6 +91,10 @@ _SAVEPOINT: Final = statement(b"SAVEPOINT _pgwlm")
 _UNDO: Final = statement(b"ROLLBACK TO _pgwlm")
 _RELEASE: Final = statement(b"RELEASE _pgwlm")
 _ISOLATION: Final = statement(b"SHOW transaction_isolation")
+_READS_COMMITTED: Final = statement(
+    b"SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NULL AND pg_catalog.starts_with("
+    b"pg_catalog.current_setting('transaction_isolation'), 'read ')"
+)
 # Even for an EXPLAIN, JIT loads LLVM.
 _BOUNDS: Final = statement(
     b"SELECT pg_catalog.set_config('transaction_read_only', 'on', true),"
@@ -147,6 +169,13 @@ def question(context: Context, batch: Batch, statements: bytes) -> Step[list[lis
     """The rows of `answer_to`."""
     answer = yield from answer_to(context, batch, statements)
     return None if answer is None else answer.rows[1:]
+
+
+def reads_committed(context: Context, batch: Batch) -> Step[bool]:
+    """Whether the next statement would see just what it would see in autocommit."""
+    if context.backend.status == IDLE:
+        return True
+    return (yield from question(context, batch, _READS_COMMITTED)) == [[b"t"]]
 
 
 def restoring(settings: dict[str, str]) -> bytes:

@@ -13,6 +13,7 @@ from pgwlm.session.steps.eligibility import Eligibility, LoneRead
 from pgwlm.session.steps.replicas import Replicas
 from pgwlm.session.waiting import Step
 from pgwlm.sql.statement import CACHEABLE, PORTABLE
+from pgwlm.wire.messages import IDLE
 from pgwlm.wlm.admission.scaling import LAG_PAUSE, Replica, is_held_back
 from pgwlm.wlm.manager import STALL_SECONDS
 from pgwlm.wlm.query import Query
@@ -27,7 +28,7 @@ def may_take(context: Context, request: Request, query: Query) -> bool:
     statement, batch = query.statement, request.batch
     if not statement.read or statement.light or statement.writes or batch.statements != 1:
         return False
-    if not context.is_autocommit(batch):
+    if not (context.is_autocommit(batch) or context.has_only_read(batch)):
         return False
     if context.manager.route(query, context.clock()) is not None:
         return False  # for `submit` to refuse it
@@ -77,6 +78,8 @@ class Detour:
             if fill is None:
                 self._fill = cache.begin(key, query, config.cache_max_bytes, context.clock())
                 break
+            if context.backend.status != IDLE:
+                break  # the one that leads may be waiting for this transaction's locks
             yield from self._follow(fill)
             entry = fill.entry
             # If the one that led never got to run, another leads. Else all would fail in turn.
@@ -130,6 +133,8 @@ class Detour:
         query = self._query
         by_limit = query.verdict is not None and query.verdict.rule == "max_elapsed_time"
         if not by_limit or self._fill is None or not self._fill.open:
+            return 0.0
+        if self._context.backend.status != IDLE:  # the error must fail the transaction at once
             return 0.0
         ran = query.execution_time(self._context.clock())
         return query.home.config.max_elapsed_time_for_caching - ran

@@ -11,12 +11,22 @@ from typing import Final
 
 from pgwlm.session.request import Request
 from pgwlm.session.steps import labels, purity, repreparing
-from pgwlm.session.steps.asking import END, Context, ask, guarded, statement
+from pgwlm.session.steps.asking import Context, guarded, reads_committed, statement
 from pgwlm.session.steps.queue_settings import QueueSettings
 from pgwlm.session.waiting import EVENT, Step
 from pgwlm.sql.fingerprint import mentions_clock
 from pgwlm.wire import messages
-from pgwlm.wire.messages import BIND, CLOSE, DESCRIBE, EXECUTE, HEADER, PARSE, SYNC, SYNC_MESSAGE
+from pgwlm.wire.messages import (
+    BIND,
+    CLOSE,
+    DESCRIBE,
+    EXECUTE,
+    HEADER,
+    IDLE,
+    PARSE,
+    SYNC,
+    SYNC_MESSAGE,
+)
 from pgwlm.wlm.query import Query
 
 FRESH_SECONDS: Final = 5.0  # the server's own configuration may be reloaded too
@@ -59,6 +69,8 @@ class Eligibility:
     def lone_read(self, request: Request, query: Query, least: int) -> Step[LoneRead | None]:
         """If it is at least that pure. Messages before its Bind go to the client's backend now."""
         context, backend = self._context, self._context.backend
+        if not (yield from reads_committed(context, request.batch)):
+            return None
         is_old = context.clock() - self._read_at >= FRESH_SECONDS
         if is_old or self._read_version != context.state.version:
             yield from self._read_settings()
@@ -73,7 +85,7 @@ class Eligibility:
             return LoneRead(request.data(), b"")
         parts = messages.split(request.data())
         first = bytes([part[0] for part in parts]).find(BIND)
-        found = _unnamed(parts[:first], parts[first:])
+        found = _unnamed(parts[:first], parts[first:], backend.status != IDLE)
         if found is None or mentions_clock(found[1].lower().decode("latin-1")):
             return None  # a parameter such as 'today' reads the clock, where it is taken as a date
         again = repreparing.step(context, request)
@@ -87,7 +99,7 @@ class Eligibility:
         if backend.failed:
             return None
         # This also finds out a statement that is gone, or whose result type has changed.
-        answer = yield from ask(backend, messages.describe_statement(found[0]) + END)
+        answer = yield from guarded(backend, messages.describe_statement(found[0]))
         return LoneRead(found[1], answer.description) if answer.error is None else None
 
     def _read_settings(self) -> Step[None]:
@@ -120,7 +132,9 @@ class Eligibility:
             yield from labels.read_back(context)
 
 
-def _unnamed(prelude: list[bytes], rest: list[bytes]) -> tuple[bytes, bytes] | None:
+def _unnamed(
+    prelude: list[bytes], rest: list[bytes], in_transaction: bool
+) -> tuple[bytes, bytes] | None:
     """The statement's name, and messages that do the same on the unnamed statement and portal."""
     if any(part[0] not in (PARSE, DESCRIBE, CLOSE) for part in prelude):
         return None
@@ -133,6 +147,8 @@ def _unnamed(prelude: list[bytes], rest: list[bytes]) -> tuple[bytes, bytes] | N
     execute = messages.message(b"E", portal + b"\0" + row_limit)
     if rest[1:-1] not in ([execute], [describe, execute]):
         return None
+    if in_transaction and (portal or any(row_limit)):
+        return None  # the portal would outlast the Sync
     return statement_name, (
         messages.message(b"B", b"\0\0" + values)
         + (messages.message(b"D", b"P\0") if describe in rest else b"")

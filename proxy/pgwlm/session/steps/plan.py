@@ -8,15 +8,18 @@ server's log whenever it failed.
 import re
 from typing import Final
 
-from pgwlm.session.request import Request
+from pgwlm.session.request import Batch, Prepared, Request
 from pgwlm.session.steps.asking import PLANNED, Context, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql import plan
+from pgwlm.sql.classify import classify
+from pgwlm.sql.plannable import plannable_parts
 from pgwlm.wire import messages
 from pgwlm.wire.messages import IDLE, NO_TYPES
 from pgwlm.wlm.auto.predictor import TINY_SECONDS
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import Query
+from pgwlm.wlm.ticket import DONE
 
 PROVEN_QUICK_AFTER: Final = 50  # runs
 MAX_PARAMETERS: Final = 1000  # passing them takes time that grows with the square
@@ -60,8 +63,16 @@ _ARGUMENT: Final = b"(pg_catalog.current_setting('wlm.arguments')::pg_catalog.te
 
 def explain(context: Context, request: Request, command: bytes = b"EXPLAIN ") -> Step[bytes | None]:
     """The first row of the plan. An error is dropped, so that the statement raises its own."""
-    work, parameters = request.work, request.parameters()
-    if work is None or parameters is None or not _is_plannable(context, request):
+    if request.work is None or not _is_plannable(context, request):
+        return None
+    return (yield from _explain(context, request, request.work, b"", command))
+
+
+def _explain(
+    context: Context, request: Request, work: Prepared, settings: bytes, command: bytes
+) -> Step[bytes | None]:
+    parameters, batch = request.parameters(), _as_it_matters(request)
+    if parameters is None:
         return None
     count = 0 if request.batch.simple else len(messages.bind_offsets(request.bind)) - 2
     preparable = work.statement.kind in _PREPARABLE
@@ -69,7 +80,7 @@ def explain(context: Context, request: Request, command: bytes = b"EXPLAIN ") ->
         return None
     sql, keep = command + (b"EXECUTE " + PLANNED if preparable else work.server_text()), b""
     if count:
-        listing = yield from _in_block(context, request, b"", _TYPES)
+        listing = yield from _in_block(context, batch, work, settings, _TYPES)
         types = [line.partition(b" ") for line in (listing or b"").splitlines()]
         if len(types) != count or not all(each[0].isdigit() for each in types):
             return None
@@ -77,19 +88,27 @@ def explain(context: Context, request: Request, command: bytes = b"EXPLAIN ") ->
         values = b",".join([b"$%d::pg_catalog.text" % (at + 1) for at in range(count)])
         keep = statement(_KEEP % values, count.to_bytes(2, "big") + oids, parameters)
         sql += b"(%b)" % b",".join([_ARGUMENT % (at + 1, each[2]) for at, each in enumerate(types)])
-    return (yield from _in_block(context, request, keep, sql))
+    return (yield from _in_block(context, batch, work, settings + keep, sql))
 
 
-def _in_block(context: Context, request: Request, before: bytes, sql: bytes) -> Step[bytes | None]:
-    """The first value that `sql` gives, once the request's statement has been prepared."""
-    work = request.work
-    assert work is not None
+def _as_it_matters(request: Request) -> Batch:
+    """Of the SETs in a string, only those about the transaction rule out an earlier snapshot."""
+    work, effects = request.work, request.batch.effects
+    if work is None or effects is None or effects.controls_transaction:
+        return request.batch
+    return request.batch if b"transaction" in work.text.lower() else Batch()
+
+
+def _in_block(
+    context: Context, batch: Batch, work: Prepared, before: bytes, sql: bytes
+) -> Step[bytes | None]:
+    """The first value that `sql` gives, once the statement has been prepared."""
     given = [messages.int32_at(work.types, at) for at in range(2, len(work.types) - 3, 4)]
     types = b"{%b}" % b",".join([b"%d" % (oid or _UNKNOWN_TYPE) for oid in given])
     prepares = b"t" if work.statement.kind in _PREPARABLE else b"f"
     values = messages.text_parameters([prepares, types, work.server_text(), sql])
     asking = messages.close_statement(PLANNED) + before + statement(_GIVE, NO_TYPES, values) + _RUN
-    rows = yield from question(context, request.batch, asking)
+    rows = yield from question(context, batch, asking)
     return rows[-1][0] or None if rows else None
 
 
@@ -105,17 +124,36 @@ def step(context: Context, request: Request, query: Query) -> Step[None] | None:
     work = request.work
     if work is None or query.estimated is not None or not _is_needed(context.manager, query):
         return None
-    known = context.shared.estimates(context.clock())
+    plannable = _is_plannable(context, request) or _has_parts(context, request)
+    return _estimate(context, request, work, query) if plannable else None
+
+
+def _estimate(context: Context, request: Request, work: Prepared, query: Query) -> Step[None]:
+    """Where there are several queries, each metric is the highest of theirs."""
+    known, dialect = context.shared.estimates(context.clock()), context.state.dialect
     key = hash((context.state.name_scope(), work.text, work.types, request.parameters()))
-    estimated = known.get(key) if _is_plannable(context, request) else None
-    query.set_estimates(estimated)
-    return _estimate(context, request, query, known, key) if estimated is None else None
+    estimated = known.get(key, {})
+    parts = [] if estimated else [(work, b"")]
+    if parts and not work.statement.explainable:
+        parts = [
+            (
+                Prepared(classify(part.text, dialect), part.text, work.types),
+                b"".join([statement(each) for each in part.settings]),
+            )
+            for part in plannable_parts(work.server_text(), dialect)
+        ]
+    for prepared, settings in parts:
+        if query.state != DONE and not prepared.statement.light:
+            text = yield from _explain(context, request, prepared, settings, plan.EXPLAIN)
+            for name, value in (yield from _read(context, request, text)).items():
+                estimated[name] = max(value, estimated.get(name, value))
+    if estimated:
+        known[key] = estimated
+        query.set_estimates(estimated)
+        context.manager.estimated(query, context.clock())
 
 
-def _estimate(
-    context: Context, request: Request, query: Query, known: dict[int, dict[str, float]], key: int
-) -> Step[None]:
-    text = yield from explain(context, request, plan.EXPLAIN)
+def _read(context: Context, request: Request, text: bytes | None) -> Step[dict[str, float]]:
     plans = plan.read_plans(context.decode(text or b""))
     relations = plan.scanned_relations(plans)
     sizes: dict[plan.Relation, plan.Size] = {}
@@ -123,20 +161,20 @@ def _estimate(
         sql = plan.sizes_query(relations).encode(context.state.encoding, "replace")
         rows = yield from question(context, request.batch, statement(sql))
         if not rows:
-            return
+            return {}
         sizes = plan.read_sizes(relations, context.decode(rows[0][0]))
     try:
-        if plans:
-            known[key] = plan.estimate(plans, sizes)
-            query.set_estimates(known[key])
+        return plan.estimate(plans, sizes) if plans else {}
     except (LookupError, TypeError, ValueError):
-        return  # an extension's plan of some other shape: the statement runs unmeasured
+        return {}  # an extension's plan of some other shape: the statement runs unmeasured
 
 
 def _is_needed(manager: WorkloadManager, query: Query) -> bool:
     rules, statement = query.rules, query.statement
-    if not rules.watches or statement.light or not statement.explainable:
+    if statement.light or not (rules.watches or rules.refuses_by_plan):
         return False
+    if rules.refuses_by_plan:
+        return True  # however quick its like has been, as it can't be stopped later
     # Once a statement has hopped, its connection is busy and it is too late to ask.
     if not (manager.has_plan_rules if rules.hops else rules.needs_plan):
         metrics = manager.metrics_in_use() if rules.hops else rules.metrics
@@ -144,6 +182,17 @@ def _is_needed(manager: WorkloadManager, query: Query) -> bool:
             return False
     profile = manager.scheduler.predictor.profile(query)
     return profile.runs < PROVEN_QUICK_AFTER or profile.high >= TINY_SECONDS
+
+
+def _has_parts(context: Context, request: Request) -> bool:
+    """Whether it is one text that EXPLAIN won't take whole, but that may have queries in it."""
+    work, effects = request.work, request.batch.effects
+    if work is None or request.resumes or work.statement.explainable or work.statement.system_names:
+        return False
+    if work.statement.count == 1 and work.statement.kind not in ("copy_to", "explain"):
+        return False
+    opens = effects is not None and effects.begins and context.backend.status == IDLE
+    return request.batch.simple or request.batch.statements == 1 + int(opens)
 
 
 def _is_plannable(context: Context, request: Request) -> bool:

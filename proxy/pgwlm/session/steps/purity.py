@@ -1,7 +1,7 @@
 """Asking the catalog what a read may do. `sql/purity.py` has the question and its answers."""
 
 from pgwlm.session.request import Batch, Prepared, Request
-from pgwlm.session.steps.asking import Context, question, statement
+from pgwlm.session.steps.asking import Context, question, reads_committed, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.purity import purity_query
 from pgwlm.sql.statement import EFFECT_FREE, IMPURE, UNRESOLVED, Statement
@@ -19,9 +19,11 @@ def only_reads(request: Request) -> bool:
 
 
 def step(context: Context, request: Request, query: Query) -> Step[None] | None:
-    """Settle the query's purity. It stays UNRESOLVED outside autocommit."""
+    """Settle the query's purity. In a transaction, only while that has done nothing but read."""
     lone = query.statement.read and request.batch.statements == 1
-    if query.purity != UNRESOLVED or not context.is_autocommit(request.batch):
+    if query.purity != UNRESOLVED:
+        return None
+    if not (context.is_autocommit(request.batch) or context.has_only_read(request.batch)):
         return None
     if not (lone or only_reads(request)):
         return None
@@ -33,6 +35,8 @@ def step(context: Context, request: Request, query: Query) -> Step[None] | None:
 def _ask(
     context: Context, request: Request, query: Query, known: dict[int, int], lone: bool
 ) -> Step[None]:
+    if not (yield from reads_committed(context, request.batch)):
+        return  # the answer is shared, so it must not come from an old snapshot
     level = IMPURE
     sql = None if query.statement.system_names else purity_query(query.text, context.state.dialect)
     if sql is not None:

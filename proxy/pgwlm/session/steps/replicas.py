@@ -7,7 +7,7 @@ from typing import Final
 
 from pgwlm.session.backend import ASKING, CLOSED, IDLE, Answer, Backend
 from pgwlm.session.link import ServerSocket
-from pgwlm.session.steps.asking import END, Context, ask, restoring, statement
+from pgwlm.session.steps.asking import END, Context, guarded, restoring, statement
 from pgwlm.session.steps.eligibility import Eligibility, LoneRead
 from pgwlm.session.waiting import EVENT, Step
 from pgwlm.wire import messages
@@ -27,7 +27,8 @@ _POSITION: Final = statement(
     b" FROM pg_catalog.pg_control_system()"
 )
 # WAL that no commit follows may stay unsent for many seconds. An empty commit sends it.
-_NUDGE: Final = statement(b"SELECT pg_catalog.pg_current_xact_id()")
+_NUDGE_SQL: Final = "SELECT pg_catalog.pg_current_xact_id()::pg_catalog.text"
+_NUDGE: Final = statement(_NUDGE_SQL.encode())
 _REPLAYED: Final = statement(
     b"SELECT pg_catalog.pg_last_wal_replay_lsn(), system_identifier"
     b" FROM pg_catalog.pg_control_system() WHERE pg_catalog.pg_is_in_recovery()"
@@ -56,7 +57,10 @@ class Replicas:
     def make_ready(self, replica: Replica, query: Query, read: LoneRead) -> Step[Backend | None]:
         context, url, scaling = self._context, replica.url, self._context.manager.scaling
         nudge = scaling.take_nudge()
-        primary = yield from ask(context.backend, _POSITION + (_NUDGE if nudge else b"") + END)
+        if nudge and context.backend.status != messages.IDLE:  # where it would not commit
+            context.waker.link.ask_catalog(_NUDGE_SQL, lambda _: None)
+            nudge = False
+        primary = yield from guarded(context.backend, _POSITION + (_NUDGE if nudge else b""))
         known = self._backends.get(url)
         if url not in self._backends or (known is not None and known.state == CLOSED):
             self._backends[url] = None
