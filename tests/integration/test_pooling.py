@@ -113,6 +113,10 @@ def test_prepared_statements_of_one_name_stay_apart_and_keep_their_meaning(db, p
     first.query("SELECT 1")
     db.execute("ALTER TABLE t ADD m int")
     assert second.exchange(run).sqlstate == "0A000"
+    assert second.exchange(wire.close("S", "s"), wire.parse("TABLE t", "s"), run).error is None
+    first.query("SELECT 1")
+    db.execute("ALTER TABLE t DROP m")
+    assert [second.query("DEALLOCATE s").sqlstate, second.exchange(run).sqlstate] == [None, "26000"]
 
 
 @pytest.mark.parametrize(
@@ -285,6 +289,44 @@ def test_a_leaving_client_hands_its_backend_on_clean_and_the_last_one_closes_it(
     assert value(stayer, sql) == "04MB"
     stayer.close()
     wait_until(lambda: backends(db) == 0)
+
+
+@BOTH
+def test_pinned_clients_that_leave_do_not_take_the_pool_with_them(proxy, table, mode):
+    p = proxy(pool(mode, 3))
+    drawn = set()
+    for client in [p.wire() for _ in range(8)]:
+        drawn.add(value(client, "SELECT random()"))
+        client.query("INSERT INTO t SELECT pg_backend_pid(); SET seed = 0.5")
+        client.close()
+    assert (table(), len(drawn)) == (8, 8)
+
+
+@pytest.mark.parametrize(
+    ("make", "check"),
+    [
+        ("SELECT set_config('app.' || 'x', 'kept', false)", "SHOW app.x"),
+        ('SET "app"."Ä" = kept', 'SHOW "app"."Ä"'),
+        (r'SET U&"app.\0078" = kept', "SHOW app.x"),
+        ("SELECT seed()", "SELECT random()"),
+        ("INSERT INTO t VALUES (1)", "SELECT pg_advisory_unlock(7)"),
+    ],
+)
+def test_state_that_hides_in_functions_or_names_stays_with_its_client(db, proxy, make, check):
+    db.execute("CREATE TABLE t (n int)")
+    if "seed" in make:
+        db.execute("CREATE FUNCTION seed() RETURNS void RETURN setseed(0.5)")
+    db.execute("""CREATE FUNCTION lock() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_try_advisory_lock(7); RETURN NEW; END';
+        CREATE TRIGGER lock BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION lock()""")
+    direct = db.wire()
+    direct.query(make)
+    expected = value(direct, check)
+    p = proxy(pool("transaction", 2))
+    owner, *others = (p.wire() for _ in range(3))
+    owner.query(make)
+    wait_until(lambda: pinned(p) == 1)
+    assert [each.query(check).rows == [(expected,)] for each in [*others, owner]] == [0, 0, 1]
 
 
 def test_in_session_mode_nobody_moves(proxy):

@@ -64,6 +64,7 @@ class Server:
         self.backends = {}
         self.identifier = "7"
         self.column = "n"
+        self.abilities = 0  # of its functions
         self.may_signal = ["u"]
         self.defaults = ["10", "5", "{}"]  # the role, the database, and their settings
         self.plan = {**SCAN, "Plan Rows": 1000}
@@ -302,6 +303,8 @@ class Backend:
             cursor = _find(self.portals, last, "34000")
             fetched, cursor.rows = (cursor.rows or [])[:1], (cursor.rows or [])[1:]
             return fetched
+        elif sql == "DISCARD ALL":
+            self.statements, self.portals, self.work = {}, {}, Work(DEFAULTS, DEFAULTS)
         elif verb in ("CLOSE", "DEALLOCATE"):
             named = self.portals if verb == "CLOSE" else self.statements
             for name in [each for each in named if each and last in ("ALL", each)]:
@@ -363,6 +366,8 @@ class Backend:
         server, settings = self.server, self.work.settings
         if "$n$" in sql:
             return [purity_of(sql)]
+        if "prosqlbody" in sql or "pg_get_function_sqlbody" in sql:
+            return [server.abilities]
         if "pg_db_role_setting" in sql:
             return [server.defaults]
         if "pg_show_all_settings" in sql and "'session'" in sql:

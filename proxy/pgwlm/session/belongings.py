@@ -1,12 +1,13 @@
 """What a client has on its backend: finding out whether that can be carried, and carrying it."""
 
 import json
+import random
 import re
 from typing import Final
 
 from pgwlm.session.pools import Contents
-from pgwlm.session.request import Batch, Prepared, Request
-from pgwlm.session.steps import labels, purity
+from pgwlm.session.request import Batch, Effects, Prepared, Request
+from pgwlm.session.steps import functions, labels, purity
 from pgwlm.session.steps.asking import (
     COMMIT,
     END,
@@ -25,6 +26,7 @@ from pgwlm.sql.statement import (
     BINDS_BACKEND,
     EFFECT_FREE,
     IMPURE,
+    MARKS_BACKEND,
     MAY_LINGER,
     UNRESOLVED,
     WLM_SETTINGS,
@@ -35,8 +37,15 @@ from pgwlm.wire.messages import IDLE
 _MAX_UNJUDGED_BYTES: Final = 64 << 10
 _MAX_NAMES: Final = 200
 _DOTTED_NAME: Final = re.compile(rb"[a-z_][a-z0-9_$]{0,62}(?:\.[a-z_][a-z0-9_$]{0,62}){1,3}")
-# They change how a statement is read, and the server does not report them.
-_UNREPORTED: Final = frozenset({"array_nulls", "transform_null_equals", "backslash_quote"})
+# The first three change how a statement is read, and the server does not report them.
+_UNMOVABLE: Final = frozenset(
+    {"array_nulls", "transform_null_equals", "backslash_quote", "seed", "temp_buffers"}
+)
+_DML: Final = ("insert", "update", "delete", "merge")
+_COMPUTED_NAME: Final = re.compile(rb"set_config\W*?\((?!\s*('[\w.$]+'|\$\d+)[\s:a-z_.]*,)")
+_BLOCK_MAY_MARK: Final = re.compile(rb"set_config|\bset\s+(\w+\s+)?\S+\.|dblink|plp[ey]")
+_WROTE: Final = 1  # with nothing in its own words that could outlast the transaction
+_RAN_ANYTHING: Final = 2
 
 _LEFT_BEHIND: Final = statement(b"""
 SELECT CASE
@@ -59,8 +68,10 @@ FROM (SELECT name FROM pg_catalog.pg_show_all_settings()
         AND NOT pg_catalog.starts_with(name, 'transaction_')
     UNION ALL SELECT pg_catalog.json_array_elements_text(
         pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), 'UTF8')::pg_catalog.json)) named"""
+_RESEED: Final = b"SELECT pg_catalog.setseed(%.17f)"
+_UNLOCK: Final = b"SELECT pg_catalog.pg_advisory_unlock_all()"
 _RESET: Final = b"".join(
-    [statement(sql) for sql in (b"RESET ROLE", b"RESET ALL", b"DISCARD SEQUENCES")]
+    [statement(sql) for sql in (b"RESET ROLE", b"RESET ALL", b"DISCARD SEQUENCES", _UNLOCK)]
 )
 
 
@@ -77,6 +88,8 @@ class Belongings:
         self._names: set[str] = set()  # of settings that pg_settings does not show
         self._unjudged: dict[int, Prepared] = {}  # reads that it has run, by fingerprint
         self._unjudged_bytes = 0
+        self._unweighed = 0  # or _WROTE, or _RAN_ANYTHING: the database's functions decide the rest
+        self._has_marked = False  # its backend can't be made fit for another client
         self._must_ask = False  # it may have left something on the backend
         self._settings_read_at = 0  # the state's count of changes then
         self._opening = b""  # messages that bring a backend to where its transaction is
@@ -88,13 +101,16 @@ class Belongings:
 
     def is_known(self) -> bool:
         """Whether nothing has to be asked before it could move."""
-        if self.bound_by:
-            return True
         for prepared in list(self._unjudged.values()) if self._unjudged else []:
             self._judged(prepared, purity.known_anywhere(self._context, prepared.statement))
+        if self._unweighed and not self.bound_by:
+            self._weigh(functions.known(self._context))
+        if self.bound_by:
+            return True
         state = self._context.state
         changed = self._settings_read_at != state.changes and not self.left_behind
-        return not (self._unjudged or self._must_ask or changed or state.prepared.undescribed())
+        is_open = self._unjudged or self._unweighed or self._must_ask or changed
+        return not (is_open or state.prepared.undescribed())
 
     def pinned_by(self) -> str:
         state = self._context.state
@@ -115,8 +131,6 @@ class Belongings:
     def forwarded(self, request: Request) -> None:
         self.has_parsed = self._has_only_begun and _only_prepares(request)
         self._has_only_begun = self.has_parsed
-        if self.bound_by:
-            return
         if request.work is not None and not request.resumes:
             self._runs(request.work)
         for prepared in request.more_work or ():
@@ -124,9 +138,21 @@ class Belongings:
         effects = request.batch.effects
         if effects is None:
             return
-        if effects.keeps == BINDS_BACKEND or not _UNREPORTED.isdisjoint(effects.sets):
+        if effects.keeps >= BINDS_BACKEND or not _UNMOVABLE.isdisjoint(effects.sets):
             self.bound_by = "a statement about its own backend"
+            self._has_marked |= effects.keeps == MARKS_BACKEND
         self._must_ask |= effects.keeps == MAY_LINGER or bool(self.left_behind)
+        if not self._has_marked:
+            self._note_names(request, effects)
+        if effects.opening is not None and request.batch.closed and request.batch.statements == 1:
+            is_first = self._context.backend.status == IDLE
+            self._has_only_begun = is_first or self._opening != b""
+            self._opening = (b"" if is_first else self._opening) + statement(effects.opening)
+
+    def _note_names(self, request: Request, effects: Effects) -> None:
+        is_lost = any(len(name) > messages.MAX_NAME or not name.isascii() for name in effects.sets)
+        is_lost |= ANY_SETTING in effects.sets and b'u&"' in request.data().lower()
+        self.has_used |= ANY_SETTING in effects.sets
         self._names.update(
             [
                 WLM_SETTINGS.get(name, name)
@@ -135,14 +161,12 @@ class Belongings:
             ]
         )
         if ANY_SETTING in effects.sets and request.work is not None:  # the name may be a value
-            found: list[bytes] = _DOTTED_NAME.findall(request.data()[:_MAX_UNJUDGED_BYTES].lower())
+            text = request.data()[:_MAX_UNJUDGED_BYTES].lower()
+            found: list[bytes] = _DOTTED_NAME.findall(text)
             self._names.update([name.decode() for name in found[:_MAX_NAMES]])
-        if len(self._names) > 4 * _MAX_NAMES:
-            self.bound_by = "too many settings"
-        if effects.opening is not None and request.batch.closed and request.batch.statements == 1:
-            is_first = self._context.backend.status == IDLE
-            self._has_only_begun = is_first or self._opening != b""
-            self._opening = (b"" if is_first else self._opening) + statement(effects.opening)
+            is_lost |= _COMPUTED_NAME.search(request.work.text.lower()) is not None
+        if is_lost or len(self._names) > 4 * _MAX_NAMES:
+            self.bound_by, self._has_marked = "settings whose names are not known", True
 
     def batch_ended(self, status: int) -> None:
         if not self._has_only_begun or status != messages.IN_TRANSACTION:
@@ -159,6 +183,8 @@ class Belongings:
         for prepared in list(self._unjudged.values()):
             if not self.bound_by:
                 self._judged(prepared, (yield from purity.anywhere(context, prepared)))
+        if self._unweighed and not self.bound_by:
+            self._weigh((yield from functions.ask(context)))
         if self.bound_by:
             return
         if state.labels_are_stale or self._must_ask:
@@ -182,12 +208,18 @@ class Belongings:
             context.state.settings_changed({ANY_SETTING})
         if not self.is_known():
             yield from self.find_out()
-        if self.pinned_by() and not self.bound_by:
-            answer = yield from ask(context.backend, messages.query(b"DISCARD ALL"))
-            if answer.error is None:
-                context.state.prepared.discard_all()
-                self._must_ask = True
-                yield from self.find_out()
+        if not self.pinned_by() or self._has_marked:
+            return
+        is_auto = context.shared.pools.mode == "auto"
+        lasting = functions.KEEP_STATE | (functions.DEFINE_SETTINGS if is_auto else 0)
+        answer = yield from ask(context.backend, messages.query(b"DISCARD ALL"))
+        if answer.error is not None or (yield from functions.ask(context)) & lasting:
+            self.bound_by = "what its last client left"
+            return
+        yield from ask(context.backend, statement(_RESEED % random.uniform(-1, 1)) + END)
+        context.state.prepared.discard_all()
+        self.bound_by, self._unweighed, self._unjudged, self._must_ask = "", 0, {}, True
+        yield from self.find_out()
 
     def leave_on(self, contents: Contents) -> None:
         contents.settings = self.settings
@@ -231,6 +263,11 @@ class Belongings:
         return ""
 
     def _runs(self, work: Prepared) -> None:
+        kind = work.statement.kind
+        if kind == "unknown" or (kind == "call" and _BLOCK_MAY_MARK.search(work.text.lower())):
+            self._has_marked |= self._context.shared.pools.mode == "auto"
+        if self.bound_by:
+            return
         if work.statement.writes:
             self._judged(work, IMPURE)
         elif work.statement.fingerprint not in self._unjudged:
@@ -238,7 +275,7 @@ class Belongings:
             self._unjudged_bytes += len(work.text) + 200
             if self._unjudged_bytes > _MAX_UNJUDGED_BYTES and len(self._unjudged) > 1:
                 self._unjudged, self._unjudged_bytes = {}, 0
-                self._ran_anything("too many different statements")
+                self._ran("too many different statements", False)
 
     def _judged(self, work: Prepared, level: int) -> None:
         if level == UNRESOLVED:
@@ -257,10 +294,21 @@ class Belongings:
         if known.light and level == IMPURE and not (known.writes or names_setting):
             self._must_ask = self.has_used = True
         else:
-            self._ran_anything("a write" if known.writes else "a function")
+            is_plain = known.kind in _DML and known.count == 1
+            is_plain = is_plain and b"advisory" not in work.text.lower()
+            self._ran("a write" if known.writes else "a function", is_plain)
 
-    def _ran_anything(self, what: str) -> None:
-        self._must_ask = self.has_used = True
+    def _weigh(self, abilities: int) -> None:
+        if abilities == functions.UNKNOWN:
+            return
+        if abilities & functions.KEEP_STATE:
+            self.bound_by = "functions that may keep state"
+        may_have_left = self._unweighed == _RAN_ANYTHING or abilities & functions.LEAVE_OBJECTS > 0
+        self._must_ask, self._unweighed = self._must_ask or may_have_left, 0
+
+    def _ran(self, what: str, is_plain_write: bool) -> None:
+        self.has_used = True
+        self._unweighed = max(self._unweighed, _WROTE if is_plain_write else _RAN_ANYTHING)
         if self._context.shared.pools.mode != "transaction":
             self.bound_by, self._unjudged = what, {}
 

@@ -15,7 +15,7 @@ from pgwlm.wlm.query import Client
 
 NO_NAMES: Final[frozenset[str]] = frozenset()
 NO_LIMIT: Final = 1 << 30
-_SMALL: Final = 8  # a pool this small has none to spare: pg_dump -j needs all its clients at once
+_SMALL: Final = 8  # a pool this small shrinks only if none is larger, as it can't grow again
 _PEAK_SECONDS: Final = 60.0  # a pool's peak is remembered for one to two times this
 
 
@@ -148,7 +148,8 @@ class Pools:
                 pool.crowd()
             ranked = sorted(self.all.values(), key=Pool.rank, reverse=True)
             givers = [pool for pool in ranked if pool is not grower]
-            if not any(pool.close_one(wanted > 0, pool is ranked[0]) for pool in givers):
+            largest = max([len(pool.connections) for pool in ranked], default=0)
+            if not any(pool.close_one(wanted > 0, min(largest, _SMALL + 1)) for pool in givers):
                 break
         while len(self._admitting) > max(0, self.size - self.limit):
             self._admitting.popleft().wake()
@@ -224,13 +225,12 @@ class Pool:
         connection.socket.close()
         self.remove(connection)
 
-    def close_one(self, for_another_pool: bool, is_first: bool) -> bool:
-        """The newest that can be spared, as its caches are the coldest."""
+    def close_one(self, for_another_pool: bool, least: int) -> bool:
+        """The newest that can be spared. Unless it can log in again, it must have `least`."""
         usable = len(self.connections) - len(self._long)
         if (for_another_pool and self.spare() <= 0 and self.waiting()) or not self._idle:
             return False
-        # Its busy clients may be waiting for the one that would have used its last idle backend.
-        is_last = usable <= 1 or (len(self._idle) == 1 and not is_first)
+        is_last = usable <= 1 or len(self.connections) < least
         if is_last and not (self.may_open and all(each.can_open() for each in self.tenants)):
             return False
         for connection in reversed(list(self.connections)):

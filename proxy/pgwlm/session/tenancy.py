@@ -160,12 +160,15 @@ class Tenancy(Tenant):
 
     def hand_back(self) -> Step[None]:
         """For a client that has left: make its backend fit for those that have none."""
-        if self.connection is not None and not self._resting:
-            if self._backend.state == backends.OPEN:  # half a batch, which only closing undoes
-                return
-            yield from self._belongings.discard()
-            self._resting = self._belongings.is_known() and not self._belongings.pinned_by()
-            self._resting = self._resting and self._backend.status == IDLE
+        belongings, connection, pool = self._belongings, self.connection, self.pool
+        if connection is None or pool is None or self._resting:
+            return
+        is_needed = len(pool.tenants) > len(pool.connections)
+        if is_needed and self._backend.state != backends.OPEN:  # only closing undoes half a batch
+            yield from belongings.discard()
+            is_fit = belongings.is_known() and not belongings.pinned_by()
+            self._resting = is_fit and self._backend.status == IDLE
+            connection.contents.define(belongings.names_after(None))
 
     def leave(self) -> None:
         pool, self.pool = self.pool, None

@@ -13,6 +13,7 @@ from pgwlm.sql.statement import (
     ALL_NAMES,
     ANY_SETTING,
     BINDS_BACKEND,
+    MARKS_BACKEND,
     MAY_LINGER,
     UNKNOWN,
     Statement,
@@ -27,7 +28,14 @@ _SPARED: Final = frozenset({"copy_from", "alter", "analyze", "vacuum"})
 _SETTING_FUNCTIONS: Final = frozenset({"set_config", "current_setting"})
 _SEQUENCE_WRITERS: Final = frozenset({"nextval", "setval"})
 _ABOUT_THE_BACKEND: Final = frozenset(
-    {"pg_backend_pid", "setseed", "inet_client_port", "change_session_priority"}
+    {
+        "pg_backend_pid",
+        "setseed",
+        "dblink_connect",
+        "dblink_connect_u",
+        "inet_client_port",
+        "change_session_priority",
+    }
 )
 _MAX_SIGNAL_CALLS: Final = 100  # in one statement
 _NOTABLE_NAMES: Final = (
@@ -152,7 +160,7 @@ class Analysis:
             statement.light = command.query >= 0 and is_light(tokens, command.query, end)
         if tokens.word(start) == "load" or command.with_hold:
             statement.keeps = max(
-                statement.keeps, MAY_LINGER if command.with_hold else BINDS_BACKEND
+                statement.keeps, MAY_LINGER if command.with_hold else MARKS_BACKEND
             )
         if tokens.word(start) in _DEFINITIONS:
             self._settings.capture(start, end)
@@ -173,7 +181,8 @@ class Analysis:
             name = tokens.name(at)
             called = tokens.word(at + 1) == "("
             if called and name in _ABOUT_THE_BACKEND:
-                statement.keeps = BINDS_BACKEND
+                kept = MARKS_BACKEND if name.startswith("dblink") else BINDS_BACKEND
+                statement.keeps = max(statement.keeps, kept)
             if name in SYSTEM_TABLES or (called and name in SYSTEM_FUNCTIONS):
                 self._system_names[name] = None
             elif name in _SETTING_FUNCTIONS:

@@ -46,6 +46,7 @@ RESERVED_PIDS: Final = "wlm.reserved"
 # What a statement means for its client's freedom to change backends.
 MAY_LINGER: Final = 1  # it may leave something there that the server can report, as LISTEN does
 BINDS_BACKEND: Final = 2  # for good, as setseed and pg_backend_pid do
+MARKS_BACKEND: Final = 3  # and no reset makes the backend fit for another client, as after LOAD
 
 ANY_SETTING: Final = "*"
 ALL_NAMES: Final = b"\0"
@@ -76,7 +77,7 @@ class Statement:
         self.fires_triggers: bool = False  # deferred ones, by COMMIT or SET CONSTRAINTS
         self.changes_schema: bool = False  # DDL, GRANT, REVOKE, CALL, or a DO that may hold DDL
         self.signals: bool = False  # it calls pg_cancel_backend or its kin, or prepares a call
-        self.keeps: int = 0  # or MAY_LINGER, or BINDS_BACKEND
+        self.keeps: int = 0  # or MAY_LINGER, BINDS_BACKEND or MARKS_BACKEND
         self.sets: tuple[str, ...] = ()  # lower case, as the client names them; or ANY_SETTING
         self.leading_settings: dict[str, str] = {}  # WLM settings set before the work; "" resets
         self.rewritten: bytes | None = None  # the text with WLM settings under their server names

@@ -24,6 +24,15 @@ def test_room_comes_from_the_largest_pool_so_that_a_parallel_tool_gets_its_backe
     assert [each.send("BEGIN", READ) for each in workers] == ["C Z:T T C Z:T"] * 4
 
 
+def test_a_burst_of_pinned_clients_does_not_wear_down_a_smaller_pool(start):
+    world, _ = start(pooled(12, "auto"))
+    for _ in range(3):
+        world.connect()
+    for _ in range(12):
+        world.connect("writer").send("CREATE TABLE x ()")
+    assert sizes(world)[0] == 4
+
+
 def test_a_login_is_refused_when_every_pool_is_down_to_its_last_backend(start):
     world, first = start(pooled(2))
     second, third = world.connect("second"), world.connect("third")

@@ -8,7 +8,7 @@ from pgwlm.session.steps.asking import END, Context, ask, rolled_back, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.quoting import literal
 from pgwlm.wire import messages
-from pgwlm.wire.messages import BIND, DESCRIBE, FAILED_TRANSACTION, HEADER, MAX_NAME, PARSE
+from pgwlm.wire.messages import BIND, CLOSE, DESCRIBE, FAILED_TRANSACTION, HEADER, MAX_NAME, PARSE
 from pgwlm.wlm.query import FAILED, Verdict
 
 _CHANGED: Final = Verdict(FAILED, "0A000", "cached plan must not change result type")
@@ -25,12 +25,15 @@ def step(context: Context, request: Request) -> Step[Verdict | None] | None:
     all_now = by_sql or (request.runs and not request.batch.closed)
     if work is not None and len(missing) > 1 and not all_now:
         all_now = work.statement.light and b"pg_prepared_statement" in work.text
-    return (
-        _prepare(context, used, sorted(missing if all_now else used)) if used or all_now else None
-    )
+    if not (used or all_now):
+        return None
+    dropped = [] if effects is None else effects.deallocates
+    return _prepare(context, used, sorted(missing if all_now else used), dropped)
 
 
-def _prepare(context: Context, used: set[bytes], names: list[bytes]) -> Step[Verdict | None]:
+def _prepare(
+    context: Context, used: set[bytes], names: list[bytes], dropped: list[bytes]
+) -> Step[Verdict | None]:
     backend, statements = context.backend, context.state.prepared
     for name in names:
         prepared, closing = statements.carried(name), messages.close_statement(name)
@@ -50,7 +53,8 @@ def _prepare(context: Context, used: set[bytes], names: list[bytes]) -> Step[Ver
         if error is None and (before == now or not (prepared.description and answer.description)):
             statements.arrived(name)
             continue
-        yield from ask(backend, closing + END)
+        stand_in = messages.parse(name, b"") if name in dropped else b""  # for DEALLOCATE to find
+        yield from ask(backend, closing + stand_in + END)
         if name in used and error is None:
             return _CHANGED
         if name in used and error is not None:
@@ -62,18 +66,20 @@ def _prepare(context: Context, used: set[bytes], names: list[bytes]) -> Step[Ver
 def _names_used(data: bytes) -> set[bytes]:
     """The statements that must be there before these messages come."""
     used: set[bytes] = set()
-    replaces_unnamed = False
+    replaced: set[bytes] = set()
     for message in messages.split(data):
         fields = message[HEADER : HEADER + 1000].split(b"\0", 2)
-        if message[0] == PARSE and not fields[0]:
-            replaces_unnamed = True
+        if message[0] == CLOSE and fields[0][:1] == b"S":
+            replaced.add(fields[0][1:])
+        elif message[0] == PARSE and (not fields[0] or fields[0] in replaced):
+            replaced.add(fields[0])
         elif message[0] == PARSE:
             used.add(fields[0][:MAX_NAME])  # so that the server says that it exists
         elif (message[0] == BIND and len(fields) > 1) or (
             message[0] == DESCRIBE and fields[0][:1] == b"S"
         ):
             name = fields[1] if message[0] == BIND else fields[0][1:]
-            if name or not replaces_unnamed:
+            if name not in replaced:
                 used.add(name[:MAX_NAME])
     return used
 

@@ -1,0 +1,48 @@
+"""What the user-written functions of a database could leave on a backend, judged by their words.
+
+A write can reach any of them through a trigger, so the answer is for the database as a whole.
+"""
+
+from typing import Final
+
+from pgwlm.session.request import Batch
+from pgwlm.session.steps.asking import Context, question, statement
+from pgwlm.session.waiting import Step
+
+UNKNOWN: Final = -1
+LEAVE_OBJECTS: Final = 1  # which the server can report
+DEFINE_SETTINGS: Final = 2  # custom ones, whose names no reset removes
+KEEP_STATE: Final = 4  # which the server can neither report nor reset
+
+_KEY: Final = 0  # it is kept with the purities, since DDL and time expire it in the same way
+_ASK: Final = statement(b"SET LOCAL search_path = pg_catalog, pg_temp") + statement(rb"""
+SELECT coalesce(bit_or(
+    (body ~* $$execute|temp|listen|advisory|prepare|cursor|set_config|discard|_to_xml$$
+        OR body ~* $$(^|;|\m(begin|then|else|loop)|\*/|--[^\n]*)\s*(re)?set\s$$
+        OR lanname NOT IN ('sql', 'plpgsql'))::int
+    | (body ~* $$set_config|\mset\s+(\w+\s+)?[\w"]+\.$$
+        OR coalesce(proconfig::text ~ $$[{,]"?\w+\.$$, false))::int * 2
+    | (body ~* $$dblink_connect|setseed$$ OR body ~ $$\m(GD|SD|_SHARED)\M$$)::int * 4), 0)
+FROM pg_proc p JOIN pg_language l ON l.oid = prolang,
+    coalesce(pg_get_function_sqlbody(p.oid), prosrc) body
+WHERE p.oid >= 16384 AND lanname <> 'internal' AND NOT EXISTS (
+    SELECT FROM pg_depend WHERE classid = p.tableoid AND objid = p.oid AND deptype = 'e')""")
+
+
+def known(context: Context) -> int:
+    return _answers(context).get(_KEY, UNKNOWN)
+
+
+def ask(context: Context) -> Step[int]:
+    """Without an answer, they are taken to do all but keep state, which would pin for good."""
+    answers = _answers(context)
+    if _KEY not in answers:
+        rows = yield from question(context, Batch(), _ASK)
+        if not rows:
+            return LEAVE_OBJECTS | DEFINE_SETTINGS
+        context.shared.remember_purity(answers, _KEY, int(rows[0][0]))
+    return answers[_KEY]
+
+
+def _answers(context: Context) -> dict[int, int]:
+    return context.shared.purities(f"functions of {context.state.client.database}", context.clock())
