@@ -28,7 +28,8 @@ help:
 demo: $(DEMO_ENV)/installed ## a flooded server, without and with pgwlm (ARGS=--keep leaves it up)
 	@$(call in_env,$(DEMO_ENV)) scripts/with-tools postgres -- pgwlm demo $(ARGS)
 
-test: lint coverage wheel ## lint and coverage, then the tests against the compiled wheel (PG=18 picks a version)
+test: ## lint and coverage, then the tests against the compiled wheel (PG=18 picks a version)
+	$(MAKE) --jobs 2 wheel lint coverage
 	$(call in_env,$(TEST_ENV)) scripts/with-tools postgres pgbouncer prometheus compose -- \
 		env $(PYTEST) $(ARGS)
 

@@ -55,7 +55,7 @@ def extensions() -> list[Extension]:
     ]
     # Blind to installed packages, so that every environment compiles the same code.
     options = ["--no-site-packages", "--follow-imports=silent"]
-    return mypycify([*options, *modules], group_name="pgwlm._native")
+    return mypycify([*options, *modules], group_name="pgwlm._native", debug_level="0")
 
 
 setup(ext_modules=extensions())
