@@ -216,8 +216,9 @@ def test_signals_follow_the_client_and_never_hit_the_next_user_of_its_backend(db
     gate.wait()
     moved.cancel()
     assert moved.read_until().sqlstate == "57014"
-    assert value(caller, f"SELECT pg_terminate_backend({moved.pid})") == "t"
+    assert value(caller, f"SELECT pg_terminate_backend(timeout := 9, pid => {moved.pid})") == "t"
     assert moved.read_to_end().sqlstate == "57P01"
+    assert value(caller, "SELECT pg_terminate_backend(PID=>1, timeout=>9)") == "f"
     stranger = p.wire(db.role("stranger"))
     assert stranger.query(f"SELECT pg_terminate_backend({caller.pid})").sqlstate == "42501"
     assert value(caller, "SELECT 1") == "1"

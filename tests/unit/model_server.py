@@ -21,6 +21,7 @@ DEFAULTS = {
     "session_authorization": "u",
     "timezone": "UTC",
     "jit": "on",
+    "client_min_messages": "notice",
     "work_mem": "4MB",
     "temp_tablespaces": "",
     "max_parallel_workers": "8",

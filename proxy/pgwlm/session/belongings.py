@@ -78,6 +78,7 @@ _RESET: Final = b"".join(
 class Belongings:
     def __init__(self, context: Context) -> None:
         self.settings: dict[str, str] = {}  # those that it has set, as last read
+        self.mode = context.shared.pools.mode  # a reload leaves it the promise that it came under
         self.bound_by = ""  # why it can never leave its backend
         self.left_behind = ""  # why it could not, when the server was last asked
         self.has_used = False  # it has run more than reads on its present backend
@@ -173,7 +174,7 @@ class Belongings:
             self._opening, self._has_only_begun, self.has_parsed = b"", False, False
 
     def would_pin(self, work: Prepared) -> Step[bool]:
-        if self._context.shared.pools.mode != "auto" or work.statement.light:
+        if self.mode != "auto" or work.statement.light:
             return False
         return (yield from purity.anywhere(self._context, work)) < EFFECT_FREE
 
@@ -210,7 +211,7 @@ class Belongings:
             yield from self.find_out()
         if not self.pinned_by() or self._has_marked:
             return
-        is_auto = context.shared.pools.mode == "auto"
+        is_auto = self.mode == "auto"
         lasting = functions.KEEP_STATE | (functions.DEFINE_SETTINGS if is_auto else 0)
         answer = yield from ask(context.backend, messages.query(b"DISCARD ALL"))
         if answer.error is not None or (yield from functions.ask(context)) & lasting:
@@ -265,7 +266,7 @@ class Belongings:
     def _runs(self, work: Prepared) -> None:
         kind = work.statement.kind
         if kind == "unknown" or (kind == "call" and _BLOCK_MAY_MARK.search(work.text.lower())):
-            self._has_marked |= self._context.shared.pools.mode == "auto"
+            self._has_marked |= self.mode == "auto"
         if self.bound_by:
             return
         if work.statement.writes:
@@ -309,7 +310,7 @@ class Belongings:
     def _ran(self, what: str, is_plain_write: bool) -> None:
         self.has_used = True
         self._unweighed = max(self._unweighed, _WROTE if is_plain_write else _RAN_ANYTHING)
-        if self._context.shared.pools.mode != "transaction":
+        if self.mode != "transaction":
             self.bound_by, self._unjudged = what, {}
 
     def _read_settings(self) -> Step[None]:

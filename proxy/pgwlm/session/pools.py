@@ -120,11 +120,12 @@ class Pools:
         self.limit = NO_LIMIT if mode == "session" else max(1, limit)
         self.make_room()
 
-    def join(self, key: object, tenant: Tenant) -> "Pool":
+    def join(self, key: object, mode: str, tenant: Tenant) -> "Pool":
         """With the backend that it has logged in on."""
+        key = (key, mode)
         pool = self.all.get(key)
         if pool is None:
-            pool = self.all[key] = Pool(self, key)
+            pool = self.all[key] = Pool(self, key, mode)
         assert tenant.connection is not None
         pool.tenants[tenant] = None
         pool.add(tenant.connection)
@@ -170,7 +171,8 @@ class Pools:
 class Pool:
     """The backends of one login, database, startup packet and set of role defaults."""
 
-    def __init__(self, pools: Pools, key: object) -> None:
+    def __init__(self, pools: Pools, key: object, mode: str) -> None:
+        self.mode = mode
         self.connections: dict[ServerConnection, None] = {}
         self.tenants: dict[Tenant, None] = {}
         self.is_shared = False  # its clients keep themselves ready to move
@@ -228,6 +230,8 @@ class Pool:
     def close_one(self, for_another_pool: bool, least: int) -> bool:
         """The newest that can be spared. Unless it can log in again, it must have `least`."""
         usable = len(self.connections) - len(self._long)
+        if self.mode == "session":
+            return False
         if (for_another_pool and self.spare() <= 0 and self.waiting()) or not self._idle:
             return False
         is_last = usable <= 1 or len(self.connections) < least
@@ -341,7 +345,7 @@ class Pool:
     def _give_one_to(self, tenant: Tenant) -> bool:
         """In transaction mode the one last used, which is warm. Else the one least missed."""
         order = list(self._idle)
-        if self._pools.mode == "transaction":
+        if self.mode == "transaction":
             order.reverse()
         found: ServerConnection | None = None
         for connection in order:
@@ -382,13 +386,13 @@ class Pool:
     def _fits(self, connection: ServerConnection, tenant: Tenant) -> bool:
         """A client must not find a custom parameter that it has never set."""
         names = connection.contents.names
-        if names == tenant.names or self._pools.mode == "transaction":
+        if names == tenant.names or self.mode == "transaction":
             return True
         return names < tenant.names and not self._is_needed(connection, tenant)
 
     def _is_needed(self, connection: ServerConnection, besides: Tenant | None = None) -> bool:
         """Whether it is the last backend that would do for some client."""
-        if self._pools.mode == "transaction":
+        if self.mode == "transaction":
             return False
         others = {
             each.contents.names

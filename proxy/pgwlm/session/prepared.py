@@ -1,5 +1,6 @@
 """A client's prepared statements and portals, as far as the proxy can follow them."""
 
+import re
 from typing import Final
 
 from pgwlm.session.request import Prepared
@@ -8,6 +9,7 @@ from pgwlm.wire.messages import MAX_NAME, close_statement
 
 # A statement's name, what it stands for now, and what it stood for before.
 Change = tuple[bytes | None, Prepared | None, Prepared | None]
+_CLOCK: Final = re.compile(rb"'\s*(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _UNPORTABLE: Final = "a prepared statement that can't be prepared again"
 
 # These decide how a statement's text and constants are read.
@@ -184,8 +186,10 @@ def _assign(
 
 
 def _is_whole(prepared: Prepared) -> bool:
-    """Whether its text is all here, and is what the server got."""
-    return prepared.statement.kind != "unknown" and not prepared.statement.system_names
+    """Whether its text is all here, is what the server got, and would be read the same later."""
+    if prepared.statement.kind == "unknown" or prepared.statement.system_names:
+        return False
+    return _CLOCK.search(prepared.text) is None
 
 
 def _is_same(one: Prepared, other: Prepared | None) -> bool:

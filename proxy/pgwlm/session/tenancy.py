@@ -88,7 +88,8 @@ class Tenancy(Tenant):
         context, pools = self._context, self._context.shared.pools
         self._belongings.logged_in()
         self._defaults, self._resting = defaults, True
-        pool = self.pool = pools.join((self._startup, tuple(defaults) or self), self)
+        key = (self._startup, tuple(defaults) or self)
+        pool = self.pool = pools.join(key, self._belongings.mode, self)
         deadline = context.clock() + context.manager.settings.login_timeout
         while not (pools.is_admitted(self) or context.frontend.gone) and self.failure is None:
             if context.clock() >= deadline:

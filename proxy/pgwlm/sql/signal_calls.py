@@ -4,6 +4,8 @@ The argument is still evaluated once. It is noted in a setting, with the stateme
 moment, and a pid that the proxy has reserved is not signalled.
 """
 
+import re
+from bisect import bisect_left
 from typing import Final
 
 from pgwlm.sql.lexer import Tokens, is_name
@@ -28,6 +30,7 @@ _REPORT: Final = (
     f"; DO $pgwlm$BEGIN RAISE INFO '{REPORT_PREFIX}%', {_NOTES};"
     f" PERFORM pg_catalog.set_config('{SIGNALLED_PIDS}', '', false); END$pgwlm$"
 )
+_PID_NAME: Final = re.compile(r'[(,]\s*"?pid"?\s*(=>|:=)\s*', re.IGNORECASE)
 _CLAUSES: Final = frozenset({"select", "from", "join", "where", "having", "by", "set", "returning"})
 
 
@@ -36,11 +39,15 @@ def call_edits(tokens: Tokens, at: int) -> list[tuple[int, int, str]]:
     first = at - 2 if tokens.word(at - 1) == "." else at
     if (first < at and tokens.name(first) != "pg_catalog") or tokens.word(at + 1) != "(":
         return []
-    end = _end_of(tokens, at + 2, (",", ")"))
-    close = _end_of(tokens, end, (")",))
-    if end == at + 2 or close == len(tokens.words):
-        return []
     starts, ends = tokens.starts, tokens.ends
+    close = _end_of(tokens, at + 2, (")",))
+    if close == at + 2 or close == len(tokens.words):
+        return []
+    named = _PID_NAME.match(tokens.source, starts[at + 1]) or _PID_NAME.match(
+        tokens.source, starts[_end_of(tokens, at + 2, (",", ")"))]
+    )
+    begins = ends[at + 1] if named is None else named.end()
+    end = _end_of(tokens, bisect_left(starts, begins), (",", ")"))
     opening = _IS_RESERVED[0].format(SIGNAL_FUNCTIONS[tokens.name(at)])
     calls = any(
         is_name(tokens.word(each - 1)) for each in range(at + 3, end) if tokens.words[each] == "("
@@ -49,11 +56,11 @@ def call_edits(tokens: Tokens, at: int) -> list[tuple[int, int, str]]:
         # CASE can't stand in FROM, or hold a set-returning function. This gives NULL if reserved.
         closing = f"{_IS_RESERVED[1]}, {_LAST}), '^-?[0-9]+$')::pg_catalog.int4"
         before = f"pg_catalog.substring(pg_catalog.concat({opening}"
-        return [(ends[at + 1], ends[at + 1], before), (starts[end], starts[end], closing)]
-    call = tokens.source[starts[first] : ends[at + 1]]
+        return [(begins, begins, before), (starts[end], starts[end], closing)]
+    call = tokens.source[starts[first] : begins]
     rest = f"{_IS_RESERVED[1]} THEN true ELSE {call}NULLIF({_LAST}, '')::pg_catalog.int4"
     return [
-        (starts[first], ends[at + 1], f"CASE WHEN {opening}"),
+        (starts[first], begins, f"CASE WHEN {opening}"),
         (starts[end], starts[end], rest),
         (ends[close], ends[close], " END "),
     ]
