@@ -1,14 +1,17 @@
 from ipaddress import ip_network
+from types import SimpleNamespace
 
 import pytest
 import trustme
 
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Address, Settings
-from pgwlm.relay.access import Visitor, check_room, check_settings
+from pgwlm.relay.access import Visitor, check_settings
 from pgwlm.relay.certificate import load_certificate
 from pgwlm.relay.refusal import Refusal
+from pgwlm.relay.room import Room
 from pgwlm.relay.upstream import Upstream
+from pgwlm.session.pools import Pools
 
 OFFICE = (ip_network("10.1.0.0/16"),)
 EVERYWHERE = Address("0.0.0.0", 5439)
@@ -57,10 +60,13 @@ def test_settings_that_let_nobody_in_name_the_fix():
     [(None, 97, 92), (10, 97, 10), (500, 97, 92), (3, None, 3), (None, 2, 1)],
 )
 def test_the_lower_connection_limit_holds(own, server, limit):
-    settings = Settings(max_connections=own)
-    check_room(settings, server, limit - 1)
+    settings = Settings(max_connections=own, pool_mode="session")
+    room = Room(settings, SimpleNamespace(connection_room=server), Pools())
+    room.backends = limit - 1
+    room.check(limit - 1)
+    room.backends = limit
     with pytest.raises(Refusal, match=f"allows {limit}\\."):
-        check_room(settings, server, limit)
+        room.check(limit)
 
 
 def test_a_certificate_with_another_ones_key_is_refused(tmp_path):
