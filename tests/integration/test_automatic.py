@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.harness import background, wait_until
+from tests.harness import background, wait_until, wire
 
 DEFAULT = "Default queue"
 LANE = "short query queue"
@@ -74,6 +74,26 @@ def test_with_no_file_short_statements_pass_heavy_ones_of_the_same_login(db, pro
     for each in sorted(heavy, key=lambda each: each.info.backend_pid == running):
         each.cancel_safe()
         assert isinstance(runs[each].exception(), psycopg.errors.QueryCanceled)
+
+
+def test_statements_that_run_little_of_a_heavy_plan_do_not_wait(db, proxy, numbers):
+    p = proxy("", "--cores", "1")
+    heavy, client = p.connect(), p.wire()
+    holder = background(heavy.execute, ENDLESS)
+    wait_until(lambda: db.active(ENDLESS), "the server to be full")
+    rows = "SELECT a.n FROM numbers a, numbers b, numbers c"
+    for request in [
+        wire.query(f"SELECT * FROM ({ENDLESS}) probe LIMIT 0;"),
+        wire.query(f"CREATE TABLE shape AS {ENDLESS} WITH NO DATA"),
+        wire.parse(rows) + wire.bind() + wire.execute("", 1) + wire.SYNC,
+        *map(wire.query, ["BEGIN", f"DECLARE c CURSOR FOR {rows}", "FETCH c", "COMMIT"]),
+    ]:
+        assert client.exchange(request).error is None
+    client.send(wire.query(f"{ENDLESS} WHERE true -- LIMIT 0"))
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue=DEFAULT)
+    client.cancel()
+    heavy.cancel_safe()
+    assert isinstance(holder.exception(), psycopg.errors.QueryCanceled)
 
 
 def heavy_by_its_plan(value):

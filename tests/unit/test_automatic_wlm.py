@@ -72,12 +72,19 @@ def test_the_plan_is_asked_for_only_when_it_could_change_something():
     server.flood(4, "heavy", 1)
     assert server.complete("new", QUICK).explained
     assert not server.complete("new", QUICK).explained
-    assert not server.complete("heavy", 1).explained
+
+
+def test_a_quick_case_of_a_slow_statement_passes_by_its_plan():
+    server = VirtualServer()
+    server.complete("search", 2)
+    server.flood(4, "heavy", 30)
+    server.run(2)
+    assert worst([server.complete("search", QUICK, cost=50)]) < 0.5
 
 
 def test_plan_costs_are_calibrated_on_this_server():
     server = VirtualServer()
-    server.flood(2, "heavy", 2)
+    server.flood(2, "heavy", 2, cost=10000)
     slow_server = {"seconds": 1, "cost": 5000}
     jobs = [server.complete(f"table{number}", **slow_server) for number in range(12)]
     assert jobs[0].starts[0] - jobs[0].query.arrived_at < 0.1

@@ -9,6 +9,7 @@ from pgwlm.sql.splitting import split
 
 MAX_PARTS: Final = 8
 _CONTROL: Final = ("begin", "start", "commit", "end", "savepoint", "release", "show")
+_MAY_RUN_NOTHING: Final = re.compile(rb"limit\s+0|no\s+data", re.IGNORECASE)
 _EXPLAIN_WORDS: Final = ("analyze", "analyse", "verbose")
 # Settings that would loosen the bounds on asking, act on the transaction, or change how the text is
 # read. A custom one's name would outlast the rollback.
@@ -50,6 +51,22 @@ def plannable_parts(text: bytes, dialect: int) -> list[Part]:
             if command.changes_schema or command.kind == "unknown" or len(parts) == MAX_PARTS:
                 break
     return parts
+
+
+def runs_nothing(text: bytes, dialect: int) -> bool:
+    """For one statement. Its plan shows the cost of a first row, although none is made."""
+    if not _MAY_RUN_NOTHING.search(text[-2000:]):
+        return False
+    tokens = Tokens(text, dialect)
+    end = len(tokens.words)
+    while end and tokens.word(end - 1) == ";":
+        end -= 1
+    if tokens.unread or end < 3:
+        return False
+    if tokens.words[end - 3 : end] == ["with", "no", "data"]:
+        return True
+    is_zero = tokens.word(end - 2) == "limit" and tokens.spelling(end - 1) == "0"
+    return is_zero and Command(tokens, 0, end).read
 
 
 def _inner(tokens: Tokens, kind: str, start: int, end: int) -> tuple[int, int]:

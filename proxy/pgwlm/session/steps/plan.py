@@ -13,7 +13,7 @@ from pgwlm.session.steps.asking import PLANNED, Context, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql import plan
 from pgwlm.sql.classify import classify
-from pgwlm.sql.plannable import plannable_parts
+from pgwlm.sql.plannable import plannable_parts, runs_nothing
 from pgwlm.wire import messages
 from pgwlm.wire.messages import IDLE, NO_TYPES
 from pgwlm.wlm.auto.predictor import TINY_SECONDS
@@ -25,7 +25,8 @@ PROVEN_QUICK_AFTER: Final = 50  # runs
 MAX_PARAMETERS: Final = 1000  # passing them takes time that grows with the square
 
 _EXECUTE: Final = re.compile(rb"\bexecute\b", re.IGNORECASE)
-_TOTAL_COST: Final = re.compile(rb"\(cost=[\d.]+\.\.(\d{1,30})(\.\d+) rows=")
+_COSTS: Final = re.compile(rb"\(cost=(\d{1,30}\.\d+)\.\.(\d{1,30}\.\d+) rows=")
+_COST_OF_PLANNING: Final = 2.0  # above that of a plan that only calls functions, which says nothing
 _PREPARABLE: Final = ("select", "insert", "update", "delete", "merge")
 _UNKNOWN_TYPE: Final = 705
 _GIVE: Final = (
@@ -113,10 +114,22 @@ def _in_block(
 
 
 def cost(context: Context, request: Request) -> Step[float]:
-    """0 if it can't be had."""
-    first_line = yield from explain(context, request)
-    found = _TOTAL_COST.search(first_line or b"")
-    return 0.0 if found is None else float(found[1] + found[2])
+    """0 if it can't be had. A cursor needs no more than its first rows for now."""
+    work = request.work
+    if work is not None and _runs_nothing(context, work):
+        return _COST_OF_PLANNING
+    found = _COSTS.search((yield from explain(context, request)) or b"")
+    if found is None or work is None:
+        return 0.0
+    sent = messages.split(request.data())
+    is_limited = any(each[0] == messages.EXECUTE and any(each[-4:]) for each in sent)
+    runs_whole = work.statement.with_hold or work.statement.writes
+    is_partial = (is_limited or work.statement.cursor is not None) and not runs_whole
+    return float(found[1 if is_partial else 2])
+
+
+def _runs_nothing(context: Context, work: Prepared) -> bool:
+    return work.statement.count == 1 and runs_nothing(work.text, context.state.dialect)
 
 
 def step(context: Context, request: Request, query: Query) -> Step[None] | None:
@@ -125,7 +138,8 @@ def step(context: Context, request: Request, query: Query) -> Step[None] | None:
     if work is None or query.estimated is not None or not _is_needed(context.manager, query):
         return None
     plannable = _is_plannable(context, request) or _has_parts(context, request)
-    return _estimate(context, request, work, query) if plannable else None
+    is_wanted = plannable and not _runs_nothing(context, work)
+    return _estimate(context, request, work, query) if is_wanted else None
 
 
 def _estimate(context: Context, request: Request, work: Prepared, query: Query) -> Step[None]:

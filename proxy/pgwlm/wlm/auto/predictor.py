@@ -1,6 +1,6 @@
 """What a statement is likely to cost: from recent runs with its fingerprint, or from its plan.
 
-The plan is wanted only for a fingerprint that has never finished, or that is erratic: one whose
+The plan is wanted only for a fingerprint that has never finished, is slow, or is erratic: one whose
 run time has lately jumped, because of its parameters or because the data has changed.
 """
 
@@ -59,7 +59,8 @@ class Predictor:
         if query.cost != COST_UNASKED or statement.light or not statement.explainable:
             return False
         unverified = self.blind and query.home.auto and profile.samples == 0 and not profile.brief
-        return profile.runs == 0 or profile.erratic > 0 or unverified
+        is_slow = profile.typical > SHORT_SECONDS and not profile.sleeps
+        return profile.runs == 0 or profile.erratic > 0 or is_slow or unverified
 
     def is_light(self, query: Query) -> bool:
         """Whether it needs no room on the server.
@@ -109,7 +110,7 @@ class Predictor:
             # A cheap plan may call anything. If it has to wait, that is because its like are long.
             alike = query.client.record.heavy_seconds or min(self.long_run, _LONGEST_GUESS)
             return max(alike, 2 * profile.high)
-        if profile.erratic == 0:
+        if profile.erratic == 0 and not self._is_much_cheaper(profile, cost):
             return profile.typical
         comparable = cost > 0 and profile.slow_cost > 0
         if profile.suspect() and not (comparable and 2 * cost < profile.slow_cost):
@@ -119,6 +120,12 @@ class Predictor:
         if cost > _OPAQUE_COST:
             return min(profile.typical, cost * self.seconds_per_cost)
         return profile.typical
+
+    def _is_much_cheaper(self, profile: Profile, cost: float) -> bool:
+        """Than its slow runs, whose plans are known only if they had to wait."""
+        if profile.slow_cost > 0:
+            return 0 < cost * MUCH_LONGER < profile.slow_cost
+        return cost > _OPAQUE_COST and cost * self.seconds_per_cost < TINY_SECONDS
 
     def ran(self, query: Query, seconds: float, to_the_end: bool) -> None:
         profile, peaks, record = self.profile(query), query.run.peaks, query.client.record
