@@ -86,3 +86,9 @@ def test_sql_that_was_put_aside_is_no_label(sql, names):
     tags = classify(sql.encode()).tags
     assert set(kept_tags(tags, sql.encode(), True, ["wanted"], "normalized")) == names
     assert tags and kept_tags(tags, sql.encode(), True, [], "full") == tags
+
+
+def test_a_password_that_was_typed_without_quotes_is_not_kept():
+    sql = b"ALTER ROLE x LOGIN PASSWORD s3cret!x; CREATE USER y PASSWORD NULL"
+    kept = "ALTER ROLE x LOGIN PASSWORD $1; CREATE USER y PASSWORD NULL"
+    assert kept_text(sql, "utf-8", 200, "normalized") == kept

@@ -42,6 +42,10 @@ _BARE_VALUE: Final = re.compile(
     rf'(?>{_NAME}|"[^"]*+")++',
     _FLAGS | re.IGNORECASE,
 )
+_UNQUOTED_PASSWORD: Final = re.compile(
+    r"(\b(?:create|alter)\s++(?:role|user)\s[^;]{0,300}?\spassword\s++)(?!null\b)[^\s;]++",
+    _FLAGS | re.IGNORECASE,
+)
 _PLPGSQL_BLOCK: Final = re.compile(r"(\s*+do\s++)(\$\w*+\$)(.*)\2[\s;]*+", _FLAGS | re.IGNORECASE)
 
 _BAD_SETTING: Final = re.compile(
@@ -109,6 +113,7 @@ def _plain(sql: str) -> str:
     lowered = plain.lower()
     if "password" in lowered or ("set" in lowered and "." in lowered):
         plain = _BARE_VALUE.sub(r"\1" + _CONSTANT, plain)
+        plain = _UNQUOTED_PASSWORD.sub(r"\1" + _CONSTANT, plain)
     return plain
 
 
