@@ -17,7 +17,7 @@ SOURCES := $(shell find proxy/pgwlm -name __pycache__ -prune -o -type f -print |
 
 in_env = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 # More workers than a small machine has cores, since most tests spend their time waiting.
-PYTEST = WHEEL_UNDER_TEST="$$(echo "$(CURDIR)"/$(WHEEL_DIR)/*.whl)" pytest --numprocesses 4 -ra
+PYTEST = WHEEL_UNDER_TEST="$$(echo "$(CURDIR)"/$(WHEEL_DIR)/*.whl)" pytest --numprocesses 6 -ra
 
 .PHONY: help demo test test-clients lint coverage bench bench-protection wheel dev pins clean FORCE
 

@@ -200,7 +200,7 @@ def limits_follow_reload_and_resize(db, a, b):
 
     assert b.get("/api/queues/q/resize", TOKEN, b'{"slots": 1}')[0] == 200
     wait_until(lambda: leased(a) + leased(b) == 1)
-    assert b.reload()
+    assert a.get("/api/queues/q/restore", TOKEN, b"{}")[0] == 200
     wait_until(lambda: leased(a) == leased(b) == 2)
 
 
