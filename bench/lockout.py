@@ -95,13 +95,13 @@ class Flood:
 def best_pool(cluster):
     rates = []
     for size in POOL_SIZES:
-        with started(Contender(SHARED_POOL, (size,)), cluster, None) as urls:
+        with started(Contender(SHARED_POOL, (size,)), cluster, None, False) as urls:
             rates.append(uvloop.run(Flood(urls["report"], True, False).run(HEAVY_CLIENTS)))
     return max(rates)
 
 
 def through_pgwlm(cluster, upstream, size, stays, in_transaction):
-    with started(Contender(AUTOMATIC), cluster, upstream) as urls:
+    with started(Contender(AUTOMATIC), cluster, upstream, True) as urls:
         uvloop.run(Load(WORKLOAD, urls, -1, size).learn())
         idle, flooded = (Flood(urls["report"], stays, in_transaction) for _ in range(2))
         uvloop.run(idle.run(0))

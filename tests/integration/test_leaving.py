@@ -107,7 +107,7 @@ def test_a_write_that_is_sent_and_left_goes_to_the_front_of_its_line(db, proxy, 
 def test_a_write_whose_client_gave_up_waiting_never_runs(proxy, gate, table):
     p = proxy(ONE_SLOT)
     held = gate.hold(p.connect())
-    ways = {way: p.wire() for way in ("close", "reset", "terminate", "1 MB", "30 MB")}
+    ways = {way: p.wire() for way in ("30 MB", "close", "reset", "terminate", "1 MB")}
     for client in ways.values():
         client.send(wire.query(INSERT))
     for way, client in ways.items():
@@ -117,6 +117,8 @@ def test_a_write_whose_client_gave_up_waiting_never_runs(proxy, gate, table):
             with suppress(TimeoutError):
                 client.send(wire.query(f"{INSERT} -- {'x' * 1000}") * 1000 * int(way.split()[0]))
         leave(client, way)
+        if way == "30 MB":  # its end-of-file is stuck behind its data, so only a probe can tell
+            p.wait_for_metric("pgwlm_queries_total", 1, outcome="disconnected")
     gate.open()
     held.result()
     p.wait_for_metric("pgwlm_queries_total", len(ways), outcome="disconnected")
