@@ -35,7 +35,7 @@ test: ## lint and coverage, then the tests against the compiled wheel (PG=18 pic
 
 test-clients: wheel $(CLIENTS_ENV)/installed ## the tests that need JDBC, ODBC, Node.js, dbt, Chromium or a further build
 	$(call in_env,$(TEST_ENV)) scripts/with-tools postgres pgbouncer clients -- \
-		env $(PYTEST) -m heavy $(ARGS)
+		env $(PYTEST) --numprocesses 3 -m heavy $(ARGS)
 
 lint: $(TEST_ENV)/installed ## ruff, mypy and import-linter
 	$(TEST_ENV)/bin/ruff check
