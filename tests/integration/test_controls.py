@@ -177,6 +177,25 @@ def test_in_observe_mode_the_controls_only_say_what_they_would_do(proxy, table):
     assert firings(p, "block") == firings(p, "n") == 1
 
 
+@pytest.mark.parametrize("limit", ["tenant", "schedule", "resize"])
+def test_in_observe_mode_a_limit_on_slots_only_marks_who_would_wait(proxy, gate, limit):
+    start, end = (f"{datetime.now(UTC) + timedelta(hours=hours):%H:%M}" for hours in (-1, 1))
+    keys = {
+        "tenant": 'fair_by = "tenant"\nuser_concurrency = 1',
+        "schedule": f'[[queue.schedule]]\nfrom = "{start}"\nto = "{end}"\nquery_concurrency = 2',
+    }
+    queue = 'timezone = "UTC"\n[[queue]]\nname = "q"\nquery_concurrency = 9\n'
+    p = proxy(queue + keys.get(limit, ""), "--observe", env=TOKEN)
+    if limit == "resize":
+        assert post(p, "/api/queues/q/resize", slots=2)[0] == 200
+    for name in "aba":
+        gate.hold(p.connect(), f"/* tenant='{name}' */ {gate.sql}")
+    shown = {each["name"]: each for each in json.loads(p.get("/api/state")[1])["queues"]}
+    assert shown["q"]["would_wait"] == 1
+    assert "only observed" in str(post(p, "/api/queues/q/pause"))
+    gate.open()
+
+
 @pytest.fixture
 def hook(cleanup):
     """A webhook that answers with `status`, once `answer` is set."""
