@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
@@ -107,36 +107,36 @@ def reaction(stage):
             yield Figure(f"a {name} rule's delay at half of peak", max(delays), 50, "ms", basis)
 
 
+@contextmanager
+def _memory_of_idle_clients(target, count):
+    """In kB for each. They stay connected meanwhile."""
+    BUSY(target, 0)
+    process = psutil.Process(target.pid)
+    before = process.memory_info().rss
+    with bystanders(target, count) as clients:
+        for client in clients:
+            client.execute("SELECT repeat('x', 100) FROM generate_series(1, 1000)")
+        yield (process.memory_info().rss - before) / count / 1024
+
+
 def _crowd(stage, tls):
     what = f"{MOST_CONNECTIONS:,} idle{' TLS' if tls else ''} connections"
-    with stage.pgwlm(tls=tls) as (alone, _), stage.pgwlm(tls=tls) as (crowded, _):
-        BUSY(crowded, 0)
-        process = psutil.Process(crowded.pid)
-        before = process.memory_info().rss
-        with bystanders(crowded, MOST_CONNECTIONS) as clients:
-            for client in clients:
-                client.execute("SELECT repeat('x', 100) FROM generate_series(1, 1000)")
-            each = (process.memory_info().rss - before) / MOST_CONNECTIONS / 1024
-            yield Figure(f"{what}: memory each", each, 50, "kB")
-            runs = stage.turns(BUSY, {"alone": alone, "crowded": crowded})
+    with (
+        stage.pgwlm(tls=tls) as (alone, _),
+        stage.pgwlm(tls=tls) as (crowded, _),
+        _memory_of_idle_clients(crowded, MOST_CONNECTIONS) as each,
+    ):
+        yield Figure(f"{what}: memory each", each, 50, "kB")
+        runs = stage.turns(BUSY, {"alone": alone, "crowded": crowded})
     times = ([1 / run.per_second for run in each] for each in runs.values())
     yield growth(f"{what}: others' time per query", *times, 1.05)
 
 
 def pooled_clients(stage, count=5000, size=50):
-    with stage.pgwlm(policy(before=f'pool_mode = "transaction"\npool_size = {size}')) as (
-        ours,
-        proxy,
-    ):
-        BUSY(ours, 0)
-        process = psutil.Process(ours.pid)
-        before = process.memory_info().rss
-        with bystanders(ours, count) as clients:
-            for client in clients:
-                client.execute("SELECT repeat('x', 100) FROM generate_series(1, 1000)")
-            each = (process.memory_info().rss - before) / count / 1024
-            basis = f"on {proxy.metric('pgwlm_backends'):g} backends"
-            yield Figure(f"{count:,} pooled clients: memory each", each, 20, "kB", basis)
+    pooled = policy(before=f'pool_mode = "transaction"\npool_size = {size}')
+    with stage.pgwlm(pooled) as (ours, proxy), _memory_of_idle_clients(ours, count) as each:
+        basis = f"on {proxy.metric('pgwlm_backends'):g} backends"
+        yield Figure(f"{count:,} pooled clients: memory each", each, 20, "kB", basis)
 
 
 def connections(stage):
