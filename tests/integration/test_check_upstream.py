@@ -45,5 +45,5 @@ def test_an_abort_rule_that_could_never_fire_is_an_error(db, check):
 def test_a_refused_login_is_one_line_without_the_password(db, check):
     result = check(db.url(CONTROL_ROLE, password="hunter2"), "query_cpu_time")
     assert result.returncode == 1
-    assert result.stderr.startswith("error: --upstream: can't ask the server: password auth")
+    assert "refused the login: password authentication failed" in result.stderr
     assert "hunter2" not in result.stdout + result.stderr

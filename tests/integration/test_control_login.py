@@ -94,7 +94,7 @@ def test_a_password_that_expires_is_read_again(db, proxy, tmp_path):
     db.execute(
         "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s", [CONTROL_ROLE]
     )
-    wait_until(lambda: "no control connection: password authentication failed" in p.log())
+    wait_until(lambda: "that password_file gives its password" in p.log())
     token.write_text("renewed\n")
     p.wait_ready()
     assert "renewed" not in p.log()

@@ -10,10 +10,11 @@ import asyncpg
 from asyncpg.connect_utils import SessionAttribute
 
 from pgwlm.control import verified_login
+from pgwlm.control.advice import refused_login
 from pgwlm.control.password import find_password
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.url import Options, place, servers
-from pgwlm.relay.refusal import Refusal
+from pgwlm.relay.refusal import Refusal, network_cause
 from pgwlm.relay.upstream import Upstream, pinned_context
 
 CONNECT_TIMEOUT: Final = 5.0
@@ -76,11 +77,16 @@ async def connect(url: str, application_name: str, *, any_role: bool = False) ->
             try:
                 return await _suitable(await _open(server, application_name), wanted)
             except (OSError, asyncpg.CannotConnectNowError) as error:
-                causes[place(server)] = cause_of(error)
+                causes[place(server)] = network_cause(error)
+            except asyncpg.PostgresError as error:  # callers tell refusals apart by their class
+                raise type(error)(refused_login(server, error)) from None
     except (ConfigError, Refusal) as error:
         raise ConnectionError(str(error)) from None
     places = " or ".join(f"{where} ({cause})" for where, cause in causes.items())
-    raise ConnectionError(f"cannot use PostgreSQL at {places}")
+    raise ConnectionError(
+        f"cannot connect to PostgreSQL at {places}. Check that the server is running, and the host,"
+        " port and options in the URL"
+    )
 
 
 async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Connection:

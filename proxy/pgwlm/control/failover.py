@@ -47,6 +47,11 @@ class Failover:
 
     def __init__(self, url: str) -> None:
         """Raises ConfigError."""
+        if not url:
+            raise ConfigError(
+                "no PostgreSQL server is named. Give --upstream postgresql://ROLE@HOST/DATABASE,"
+                " or set PGWLM_UPSTREAM, or put upstream in the configuration file."
+            )
         try:
             found = servers(url)
             self._hosts = [

@@ -100,7 +100,8 @@ async def require_history(connection: asyncpg.Connection) -> int:
         )
     if not sees_all:
         raise HistoryError(
-            "this role sees only its own statements. Use the control role, or GRANT pg_monitor."
+            "the role in the URL sees only its own statements. Name the control role there, or"
+            " GRANT pg_monitor to this one."
         )
     return int(min(worker_limits))
 

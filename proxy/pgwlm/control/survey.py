@@ -58,11 +58,12 @@ async def survey(
 
 def missing_privileges(facts: Facts) -> list[str]:
     needs = [
-        (facts.sees_activity, "pg_monitor", "statements can't be sampled"),
+        (facts.sees_activity, "pg_monitor", "pgwlm can't measure statements' CPU time or locks"),
         (facts.may_signal, "pg_signal_backend", "a backend that ignores a cancel can't be ended"),
     ]
     return [
-        f"the control role lacks {role}, so {loss}. GRANT {role} to it."
+        f"the control role (the one in --upstream) lacks {role}, so {loss}. As an administrator,"
+        f" GRANT {role} to it."
         for held, role, loss in needs
         if not held
     ]

@@ -94,7 +94,11 @@ class Webhook:
         problem = await _send(url, self._text(), seconds) if url else ""
         if problem:
             self.failures += 1
-            log.warning("the webhook was not delivered: %s", problem)
+            log.warning(
+                "the webhook was not delivered: %s. pgwlm will try again. If this lasts, check the"
+                " URL in the webhook setting.",
+                problem,
+            )
             self._news.set()
             return False
         self._others -= others

@@ -19,6 +19,8 @@ _MOST_READINGS: Final = 20
 # No TOML document starts like this, so a pipe or a `.conf` file needs no extension.
 _JSON_START: Final = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*[{\]])")
 _SAYS_SOMETHING: Final = re.compile(rb"^(?>\xef\xbb\xbf)?+[ \t]*+[^#\s]", re.MULTILINE)
+_UNQUOTED: Final = ("Invalid value", "Expected newline")  # how tomllib meets a bare word, or 5s
+_QUOTE_IT: Final = '. Words, and numbers with a unit, need quotes, as in "adhoc" or "5s"'
 
 
 def read_file(path: Path) -> bytes:
@@ -26,7 +28,9 @@ def read_file(path: Path) -> bytes:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as problem:
-        raise ConfigError(f"can't be read: {problem.strerror}") from None
+        raise ConfigError(
+            f"can't be read: {problem.strerror}. Check the path, and that this user may read it"
+        ) from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"larger than the limit of {MAX_FILE_BYTES // MB} MB for a configuration")
     return data
@@ -76,6 +80,7 @@ def parse_document(path: Path, data: bytes, warnings: list[str]) -> tuple[Table,
         place = f"line {problem.lineno}, column {problem.colno}"
         raise ConfigError(f"not valid JSON: {problem.msg} (at {place})") from None
     except ValueError as problem:
-        raise ConfigError(f"not valid {'JSON' if is_json else 'TOML'}: {problem}") from None
+        fix = _QUOTE_IT if str(problem).startswith(_UNQUOTED) else ""
+        raise ConfigError(f"not valid {'JSON' if is_json else 'TOML'}: {problem}{fix}") from None
     except RecursionError:
         raise ConfigError("nested too deeply to be a configuration") from None

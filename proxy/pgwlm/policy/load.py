@@ -66,6 +66,8 @@ def _refuse_misplaced_keys(top: Table, queues: list[Table]) -> None:
             raise top.error(f"{key} belongs to a queue; put it under a [[queue]] header")
     top.allow_only(_TOP_KEYS)
     for queue in queues:
+        if "slots" in queue.content:  # the manual's word, and no key is spelt like it
+            raise queue.error("unknown key 'slots'; a queue's slots are its query_concurrency")
         for key in queue.content:
             if key in _TOP_KEYS and key not in QUEUE_KEYS:
                 raise queue.error(

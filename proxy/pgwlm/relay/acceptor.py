@@ -5,12 +5,14 @@ connection without a word, cancel requests included.
 """
 
 import asyncio
+import errno
 import socket
 from collections.abc import Callable
 
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Address
 from pgwlm.relay import descriptors
+from pgwlm.relay.refusal import network_cause
 
 BACKLOG = 4096
 _PER_TURN = 16  # then the sessions get the loop back
@@ -28,9 +30,11 @@ async def bind(address: Address, flag: str) -> list[socket.socket]:
             each.listen(BACKLOG)
     except OSError as error:
         action = "serve HTTP" if flag == "http" else flag
+        taken = error.errno == errno.EADDRINUSE
+        stop = ", or stop the program that has this one (perhaps another pgwlm)" if taken else ""
         raise ConfigError(
-            f"cannot {action} on {address.netloc()}: {error.strerror or error}. "
-            f"Choose another address with --{flag}."
+            f"cannot {action} on {address.netloc()}: {network_cause(error)}. "
+            f"Choose another address with --{flag}{stop}."
         ) from error
     return sockets
 

@@ -1,9 +1,15 @@
 """The ways in which a login ends without a session."""
 
+import os
+import re
+import socket
+
 from pgwlm.wire.messages import error_fields, error_response, message
 
 CANNOT_CONNECT_NOW = "57P03"
 INVALID_AUTHORIZATION = "28000"
+
+_ERRNO = re.compile(r"\[Errno (\d+)\]")
 
 
 class Refusal(Exception):
@@ -27,12 +33,23 @@ class ServerRefusal(Refusal):
         self.response = message(b"E", body)
 
 
+def network_cause(failure: BaseException) -> str:
+    """In the system's few words, without the numbers and tuples that Python puts around them."""
+    if isinstance(failure, socket.gaierror):
+        return "the host's name could not be looked up"
+    # Where a name has several addresses, their errors are only in the text.
+    if number := _ERRNO.search(str(failure)):
+        return os.strerror(int(number[1])).lower()
+    return str(failure) or "no answer in time"
+
+
 def unreachable(cause: Exception) -> Refusal:
     return Refusal(
         "unreachable",
         CANNOT_CONNECT_NOW,
-        f"pgwlm cannot reach the PostgreSQL server: {str(cause) or 'no answer in time'}",
-        "Try again shortly. If it lasts, check the server and pgwlm's upstream setting.",
+        f"pgwlm cannot reach the PostgreSQL server: {network_cause(cause)}",
+        "Try again shortly. If it lasts, check that the server is running, and that pgwlm's "
+        "upstream setting has its host and port.",
     )
 
 

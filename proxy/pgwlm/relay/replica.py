@@ -41,7 +41,11 @@ async def open_again(
         if time.monotonic() >= _logged_at.get(place, -_LOG_INTERVAL) + _LOG_INTERVAL:
             _logged_at[place] = time.monotonic()
             reason = str(error) or "no answer in time"
-            log.warning("cannot log in to %s for a client: %s", place, reason)
+            log.warning(
+                "cannot log in to %s for a client: %s. Check that its pg_hba.conf lets clients in"
+                " from pgwlm's host, and that it has connections to spare.",
+                *(place, reason.removesuffix(".")),
+            )
         return None
 
 

@@ -69,7 +69,7 @@ def _ask(url: str, policy: "Policy", cores: int | None, fleet: str | None) -> "S
     try:
         return asyncio.run(survey(url, policy, cores, fleet))
     except FAILURES as failure:
-        raise ConfigError(f"--upstream: can't ask the server: {cause_of(failure)}") from None
+        raise ConfigError(f"--upstream: {cause_of(failure)}") from None
 
 
 def _print(

@@ -70,7 +70,10 @@ def command(
         state = "was created as" if done.created_role else "may serve as"
         typer.echo(f'Role "{control_role}" {state} the control role.')
     if not done.probe:
-        typer.echo("The probe functions need a superuser, and were left out.")
+        typer.echo(
+            "The probe functions need a superuser, and were left out. Without them pgwlm estimates"
+            " CPU time and reads, and can't measure memory. A superuser's install adds them."
+        )
     for warning in done.warnings:
         typer.echo(f"warning: {warning}", err=True)
 
@@ -120,6 +123,6 @@ async def _create_database(url: str, name: str) -> None:
     except FAILURES as failure:
         raise InstallError(
             f'database "{name}" does not exist, and could not be created: {cause_of(failure)}.'
-            " Create it, and run install again."
+            " Run install as a role with CREATEDB, or have the database created first."
         ) from None
     typer.echo(f'Created database "{name}".')

@@ -78,7 +78,7 @@ def _read(settings: Settings, read: Callable[[Stored], Awaitable[T]]) -> T:
     try:
         return asyncio.run(connected())
     except FAILURES as failure:
-        raise ConfigError(f"--upstream: can't read the history: {cause_of(failure)}") from None
+        raise ConfigError(f"can't read the history: {cause_of(failure)}") from None
 
 
 async def _stretch(source: Stored, period: Period, found: Json) -> tuple[float, float]:

@@ -95,7 +95,7 @@ class Study:
             recording = asyncio.run(read_history(url, wanted, have_read))
             cores = base.settings.cores or asyncio.run(survey(url, base.policy)).cores
         except FAILURES as failure:
-            raise ConfigError(f"--upstream: can't read the history: {cause_of(failure)}") from None
+            raise ConfigError(f"can't read the history: {cause_of(failure)}") from None
         history = self.history = recording.history
         self.server = Server(cores, recording.parallel_workers)
         measured = recover(history.records, cores)

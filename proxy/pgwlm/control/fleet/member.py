@@ -238,7 +238,8 @@ class Member:
 
     def _cut_off(self) -> None:
         log.warning(
-            "cut off from %s: serving on the slots held, and at least one in each queue",
+            "cut off from %s. This proxy goes on with the slots that it holds, and at least one in"
+            " each queue, and rejoins by itself. Until then a queue may run over its limit.",
             f"fleet {self.fleet_name!r}" if self.fleet_name else "the restart's other processes",
         )
         self.connected, self.present, self.differing = False, {}, set()

@@ -11,6 +11,7 @@ from typing import Final
 
 import asyncpg
 
+from pgwlm.control.advice import install_advice
 from pgwlm.control.connect import FAILURES, cause_of, connect
 from pgwlm.control.store import budgets, changes, schema
 from pgwlm.control.store.backlog import Backlog
@@ -214,15 +215,11 @@ class Store:
                 log.warning("%s", harm)
         if version < schema.VERSION:
             state = "out of date" if version else "missing"
-            raise _NotInstalledError(
-                f'schema wlm is {state} in database "{self.database}". '
-                "Run: pgwlm install --upstream ADMIN_URL --control-role ROLE"
-            )
+            fix = await install_advice(connection, self._settings.upstream)
+            raise _NotInstalledError(f'schema wlm is {state} in database "{self.database}". {fix}')
         if not await connection.fetchval("SELECT has_table_privilege('wlm.proxies', 'INSERT')"):
-            raise _NotInstalledError(
-                "the control role may not write to schema wlm. "
-                "Name it in: pgwlm install --upstream ADMIN_URL --control-role ROLE"
-            )
+            fix = await install_advice(connection, self._settings.upstream)
+            raise _NotInstalledError(f"the control role may not write to schema wlm. {fix}")
         codec = python_codec(connection.get_settings().server_encoding)
         writer = Writer(connection, self._manager, self._proxy, self._ids, codec, self._has_time)
         await writer.register()

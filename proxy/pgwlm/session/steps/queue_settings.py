@@ -179,7 +179,11 @@ class QueueSettings:
             self._rejected.add((name, ours[name]))
             if name != TEMP_FILE_LIMIT:  # which a rule enforces for those who may not set it
                 reason = self._context.decode(error.get("M", b""))
-                log.warning("the server refused queue setting %s: %s", name, reason)
+                log.warning(
+                    "the server refused queue setting %s: %s. Statements run without it. Correct"
+                    " or remove it in the queue's settings, and reload.",
+                    *(name, reason),
+                )
 
 
 def _setting(name: str) -> str:
