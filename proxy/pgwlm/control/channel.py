@@ -14,7 +14,7 @@ APPLICATION_NAME: Final = "pgwlm monitor"
 
 # The server gives up first, so that a question stuck behind a lock leaves no backend waiting.
 _SET_UP: Final = f"""
-    SELECT set_config('statement_timeout', '{int(COMMAND_TIMEOUT * 800)}', false),
+    SELECT pg_backend_pid(), set_config('statement_timeout', '{int(COMMAND_TIMEOUT * 800)}', false),
            set_config('plan_cache_mode', 'force_generic_plan', false)"""
 
 
@@ -22,6 +22,7 @@ class Channel:
     """Asks one question at a time, each in a transaction of its own."""
 
     def __init__(self, connection: asyncpg.Connection) -> None:
+        self.pid = 0  # asked for, since a gateway makes up the one that comes at login
         self._connection = connection
         self._turn = asyncio.Lock()
 
@@ -29,15 +30,11 @@ class Channel:
     async def open(cls, url: str) -> Self:
         channel = cls(await connect(url, APPLICATION_NAME))
         try:
-            await channel.fetch(_SET_UP)
+            channel.pid = (await channel.fetch(_SET_UP))[0][0]
         except BaseException:
             channel.close()
             raise
         return channel
-
-    @property
-    def pid(self) -> int:
-        return self._connection.get_server_pid()
 
     async def fetch(self, sql: str, *arguments: object) -> list[asyncpg.Record]:
         async with self._turn:

@@ -33,10 +33,10 @@ _IDEAL: Final = 2
 
 _SETTINGS: Final = {
     # No object that a user can create may stand in for a built-in one.
-    "search_path": "pg_catalog, pg_temp",
+    "search_path": "pg_catalog,pg_temp",
     "jit": "off",
     "max_parallel_workers_per_gather": "0",
-    "default_transaction_isolation": "read committed",
+    "default_transaction_isolation": r"read\ committed",
     "idle_session_timeout": "0",
 }
 
@@ -103,9 +103,9 @@ async def _open(server: Options, application_name: str) -> asyncpg.Connection:
     user = server.get("user") or getpass.getuser()
     server = {"user": user, "dbname": user} | server
     upstream, password = await asyncio.to_thread(_prepare, server)
-    settings = _SETTINGS | {"application_name": application_name}
-    if "options" in server:
-        settings["options"] = server["options"]
+    # In `options`, since Neon drops a setting that is a startup parameter of its own.
+    options = [server.get("options", ""), *(f"-c {name}={to}" for name, to in _SETTINGS.items())]
+    settings = {"application_name": application_name, "options": " ".join(options)}
 
     async def attempt(context: ssl.SSLContext | None) -> asyncpg.Connection:
         return await asyncpg.connect(

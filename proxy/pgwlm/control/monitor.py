@@ -45,6 +45,7 @@ _UNSAMPLED: Final = (
     " statements that are known to be heavy."
 )
 _GONE: Final = (asyncpg.PostgresConnectionError, asyncpg.OperatorInterventionError)
+_CANCEL: Final = "SELECT pg_cancel_backend($1)"
 _TERMINATE: Final = "SELECT pg_terminate_backend($1)"
 _AWAITS_STANDBY: Final = "SELECT wait_event = 'SyncRep' FROM pg_stat_get_activity($1)"
 
@@ -140,6 +141,9 @@ class Monitor:
             self._disconnect()
             if self._watching is not None:
                 self._watching.cancel()
+
+    async def cancel(self, pid: int) -> bool:
+        return await self._ask_about(pid, _CANCEL)
 
     async def terminate(self, pid: int) -> bool:
         return await self._ask_about(pid, _TERMINATE)

@@ -6,7 +6,7 @@ from ssl import SSLError
 
 from pgwlm.relay import descriptors
 from pgwlm.relay.channel import Channel
-from pgwlm.relay.refusal import INVALID_AUTHORIZATION, ServerRefusal, unreachable
+from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal, ServerRefusal, unreachable
 from pgwlm.relay.upstream import Upstream
 from pgwlm.wire import authentication
 from pgwlm.wire.messages import ProtocolError, int32_at, message, query, row_values
@@ -15,6 +15,10 @@ from pgwlm.wire.startup import CancelRequest, Startup
 MAX_LOGIN_MESSAGE = 1 << 20
 CANCEL_CONNECT_TIMEOUT = 3.0
 CANCEL_SETTLE_TIMEOUT = 10.0
+GATEWAY_CANCEL_SECONDS = 2.0  # allowed for a gateway to pass a cancel on
+
+# Under a role's default of SERIALIZABLE, the snapshot could wait, or be refused on a standby.
+_OWN_PID = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_catalog.pg_backend_pid()"
 
 
 class Backend:
@@ -24,13 +28,15 @@ class Backend:
         self.upstream = upstream
         self.channel = channel
         self.key: CancelRequest | None = None  # a server need not give one
+        self.pid = 0
         self.was_passwordless = False
         self.parameters: dict[str, str] = {}
         self._greeting = bytearray()
 
     @property
-    def pid(self) -> int:
-        return self.key.pid if self.key else 0
+    def is_behind_gateway(self) -> bool:
+        """Its cancel key was made up on the way, as by Neon's endpoint."""
+        return self.key is not None and self.key.pid != self.pid
 
     @property
     def certificate(self) -> bytes | None:
@@ -62,6 +68,8 @@ class Backend:
             tag, body = await self._read()
             if tag == b"D":
                 row = row_values(body)
+            elif tag == b"S":  # the server's configuration has just been reloaded
+                self._note(tag, body)
             elif tag == b"Z":
                 return row
 
@@ -80,6 +88,8 @@ class Backend:
                 channel.write(self.key.packet())
                 # The server closes the socket after it has signalled the backend.
                 await asyncio.wait([channel.gone], timeout=CANCEL_SETTLE_TIMEOUT)
+                if self.is_behind_gateway:  # which closes it before that
+                    await asyncio.sleep(GATEWAY_CANCEL_SECONDS)
                 return channel.ended
             return True
         finally:
@@ -99,12 +109,32 @@ class Backend:
             tag, body = await self._read()
             if tag == b"Z":
                 return  # not in the greeting: a session sends its own once it has let the client in
-            self._greeting += message(tag, body)
-            if tag == b"S":
-                name, _, value = body.decode(errors="replace").partition("\0")
-                self.parameters[name] = value.rstrip("\0")
-            elif tag == b"K" and len(body) > 4:
-                self.key = CancelRequest(int32_at(body, 0), body[4:])
+            self._note(tag, body)
+
+    def _note(self, tag: bytes, body: bytes) -> None:
+        self._greeting += message(tag, body)
+        if tag == b"S":
+            name, _, value = body.decode(errors="replace").partition("\0")
+            self.parameters[name] = value.rstrip("\0")
+        elif tag == b"K" and len(body) > 4:
+            self.pid = int32_at(body, 0)
+            self.key = CancelRequest(self.pid, body[4:])
+
+    async def _find_real_pid(self, key: CancelRequest) -> None:
+        """The sampler knows a backend by its pid, and so do tools that signal it in SQL."""
+        try:
+            row = await self.ask(_OWN_PID)
+        except ServerRefusal as refusal:  # no reason to refuse the login, unless it was fatal
+            try:
+                await self._read_until_ready()
+            except Refusal:
+                raise refusal from None
+            return
+        if row:
+            self.pid = int(row[0])
+            self.upstream.findings.gives_real_pids = self.pid == key.pid
+            given, real = (message(b"K", pid.to_bytes(4) + key.key) for pid in (key.pid, self.pid))
+            self._greeting = self._greeting.replace(given, real)
 
 
 Authenticate = Callable[[Backend, bytes], Awaitable[None]]
@@ -121,6 +151,8 @@ async def log_in(upstream: Upstream, startup: Startup, authenticate: Authenticat
     try:
         await authenticate(backend, request)
         await backend._read_until_ready()
+        if backend.key and not (upstream.findings.gives_real_pids or startup.replication):
+            await backend._find_real_pid(backend.key)
     except BaseException:
         backend.channel.close()
         raise

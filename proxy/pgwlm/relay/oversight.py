@@ -12,6 +12,9 @@ class Oversight(Protocol):
     def server_version(self) -> int | None:
         """As in server_version_num, once known."""
 
+    async def cancel(self, pid: int) -> bool:
+        """Call `pg_cancel_backend`, and say whether that worked."""
+
     async def terminate(self, pid: int) -> bool:
         """Call `pg_terminate_backend`, and say whether that worked."""
 

@@ -1,7 +1,7 @@
 """A logged-in server connection, as a session uses it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
@@ -72,7 +72,7 @@ class BackendSocket:
             return not (spare_commit and await self._ask(self._host.oversight.awaits_standby))
 
         async def cancel() -> None:
-            if await self._backend.cancel(wanted):
+            if await self._cancel_in_sql(wanted) or await self._backend.cancel(wanted):
                 self._tell(settled)
             else:  # it could still hit whatever this backend runs next
                 self.drop()
@@ -89,6 +89,18 @@ class BackendSocket:
 
         self._host.spawn(terminate())
 
+    async def _cancel_in_sql(self, wanted: Callable[[], Awaitable[bool]]) -> bool:
+        """Behind a gateway, only this way says when the cancel has landed. True if that is all."""
+        if not (self._backend.is_behind_gateway and self._is_watched()):
+            return False
+        if not await wanted() or self._channel.ended:
+            return True
+        # With no time limit but the control connection's own: one that was sent may yet land.
+        return await self._host.oversight.cancel(self.pid)
+
+    def _is_watched(self) -> bool:
+        return self._backend.upstream.is_same_server(self._host.upstream)
+
     def _tell(self, event: Callable[..., None], *arguments: object) -> None:
         """A fault in the session that has this backend costs the backend, and so that session."""
         try:
@@ -99,7 +111,7 @@ class BackendSocket:
 
     async def _ask(self, question: Callable[[int], Coroutine[Any, Any, bool]]) -> bool:
         """False where the control connection is slow, or watches another server."""
-        if not self._backend.upstream.is_same_server(self._host.upstream):
+        if not self._is_watched():
             return False
         try:
             return await asyncio.wait_for(question(self.pid), OVERSIGHT_TIMEOUT)

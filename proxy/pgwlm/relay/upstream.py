@@ -9,7 +9,7 @@ import os
 import socket
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,13 @@ _VERIFY_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
 _SOCKET_DIRECTORIES = ("/run/postgresql", "/var/run/postgresql", "/tmp")
 
 
+@dataclass(slots=True)
+class Findings:
+    """What logins have shown about a server."""
+
+    gives_real_pids: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Upstream:
     host: str  # a name, an address, a socket's directory, or empty for this machine's default
@@ -53,6 +60,7 @@ class Upstream:
     connect_timeout: float = 0.0  # 0 for the caller's default
     target: str = ""  # target_session_attrs
     socket_options: tuple[tuple[int, int, int], ...] = ()
+    findings: Findings = field(default_factory=Findings, compare=False)
 
     @classmethod
     def from_url(cls, url: str, environ: Mapping[str, str] = os.environ) -> "Upstream":

@@ -79,13 +79,13 @@ class Coordinator:
     @classmethod
     async def open(cls, url: str, fleet: str, proxy: int, on_news: Callable[[], None]) -> Self:
         connection = await open_checked(url)
-        own_pid = connection.get_server_pid()
 
         def notified(_connection: object, pid: int, _channel: str, _payload: object) -> None:
             if pid != own_pid:
                 on_news()
 
         try:
+            own_pid = await connection.fetchval("SELECT pg_backend_pid()")
             await connection.execute(_SET_UP)
             await connection.execute(
                 "INSERT INTO wlm.fleets (fleet) VALUES ($1) ON CONFLICT DO NOTHING", fleet

@@ -7,6 +7,7 @@ change to one of those comes with a migration too, so that no earlier release un
 
 import inspect
 import os
+import re
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Final
@@ -56,6 +57,14 @@ _SHARING: Final = (
     "in a shared database, pg_dump needs --exclude-schema=wlm when the database's owner or a member"
     " of pg_read_all_data runs it, history is part of other backups, and the subscribers of a later"
     " publication FOR ALL TABLES would stop."
+)
+
+# As a statement of its own, its text would reach pg_stat_statements and a log of DDL.
+_CREATE_ROLE: Final = "DO $$BEGIN EXECUTE pg_catalog.current_setting('wlm.create_role'); END$$"
+_WANTS_PLAIN_PASSWORD: Final = re.compile("plaintext passwords")  # Neon says so at the commit
+_SENT_PLAIN_PASSWORD: Final = (
+    "the server takes no hashed passwords, so it was sent the control role's password itself."
+    " If the server logs every statement, its log now holds that password."
 )
 
 
@@ -108,8 +117,17 @@ async def install(
     """
     # Before the transaction, whose start is when the catalog caches learn of another install.
     await connection.execute(f"SELECT pg_advisory_lock({_INSTALL_LOCK})", timeout=_LONG_TIMEOUT)
+    # The server gets a verifier if it will take one, so that no log of its has the password.
+    verifier = password and scram_verifier(os.fsencode(password))
     try:
-        return await _install(connection, control_role, password, shared_database)
+        try:
+            return await _install(connection, control_role, verifier, shared_database)
+        except asyncpg.PostgresError as error:
+            if not (password and _WANTS_PLAIN_PASSWORD.search(str(error))):
+                raise
+        result = await _install(connection, control_role, password, shared_database)
+        result.warnings.append(_SENT_PLAIN_PASSWORD)
+        return result
     except asyncpg.InsufficientPrivilegeError as error:
         raise InstallError(
             f"{error.args[0]}. Run install as a superuser, or as an admin role that may create "
@@ -270,10 +288,9 @@ async def _prepare_role(
             raise InstallError(
                 f'role "{role}" does not exist. Set PGWLM_CONTROL_PASSWORD to have it created.'
             )
-        verifier = scram_verifier(os.fsencode(password))  # so no statement log has the password
-        await connection.execute(
-            f"CREATE ROLE {identifier(role)} LOGIN PASSWORD {literal(verifier)}"
-        )
+        create = f"CREATE ROLE {identifier(role)} LOGIN PASSWORD {literal(password)}"
+        await connection.execute("SELECT set_config('wlm.create_role', $1, true)", create)
+        await connection.execute(_CREATE_ROLE)
         result.created_role = True
     for needed in ("pg_monitor", "pg_signal_backend"):
         if await connection.fetchval("SELECT pg_has_role($1::name, $2, 'USAGE')", role, needed):
