@@ -21,7 +21,7 @@ NOON = 1_800_000_000.0  # the start of a minute
 @pytest.fixture
 def server(monkeypatch):
     server = VirtualServer('[[queue]]\nname = "q"\nquery_concurrency = 3')
-    server.manager.journal.recording = True
+    server.manager.journal.start_recording()
     monkeypatch.setattr(time, "time", lambda: NOON + server.now - 1000)
     return server
 
@@ -98,10 +98,12 @@ def test_totals_count_everything_within_their_bounds(server):
 
     kept.forget_stored()
     assert len(kept.minutes) == 4
-    for queue in (each for minute in kept.minutes for each in minute.queues.values()):
-        queue.stored = queue.statements
+    written = [totals.Unstored(minute) for minute in kept.minutes]
+    late = kept.add(Query(client, statements[0], b"", server.now), server.now)
+    for each in written:
+        each.note_stored()
     kept.forget_stored()
-    assert len(kept.minutes) == 2
+    assert [list(totals.Unstored(minute).tallies) for minute in kept.minutes] == [[], [late]]
 
 
 def test_a_queue_that_ran_slowly_without_waiting_names_the_busiest_user(server):

@@ -179,7 +179,7 @@ def test_an_observed_queue_records_what_it_would_have_done():
     events = server.manager.journal.recent_actions
     assert [event.rule for event in events] == ["r", "client_settings", "max_waiting", "r"]
     assert all(event.observed for event in events)
-    assert len(server.manager.journal.let_through) == 2
+    assert [len(server.manager.journal.take_let_through()) for _ in range(2)] == [2, 0]
 
 
 def test_rules_on_a_result_act_once_a_mark_is_passed():
@@ -229,7 +229,7 @@ def test_time_ahead_of_sending_is_not_running_and_a_cache_hit_takes_no_slot():
 
 def test_under_load_the_journal_keeps_only_statements_of_note():
     server = VirtualServer(queue("q", 1, rule("query_priority < 1", "abort")))
-    server.manager.journal.recording = True
+    server.manager.journal.start_recording()
     for _ in range(journal.KEPT_PER_SECOND + 5):
         sleeper(server).end()
     aborted = sleeper(server, settings={"priority": "low"})

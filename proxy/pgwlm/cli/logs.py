@@ -66,9 +66,8 @@ def dropped_lines() -> int:
 
 
 def log_let_through(journal: Journal) -> None:
-    for (queue, what), count in journal.let_through.items():
+    for (queue, what), count in journal.take_let_through().items():
         _rules.warning("observed: %s", what, extra={"fields": {"queue": queue, "count": count}})
-    journal.let_through.clear()
 
 
 def log_rule(event: RuleEvent, sources: Mapping[str, str], history_text: str) -> None:

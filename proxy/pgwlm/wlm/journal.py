@@ -6,6 +6,7 @@ from typing import Final
 
 from pgwlm.sql.masking import mask_passwords
 from pgwlm.wlm.query import COMPLETED, REFUSED, Query
+from pgwlm.wlm.query_ids import QueryIds
 from pgwlm.wlm.totals import Totals
 
 KEPT_PER_SECOND: Final = 1000  # past this, ordinary statements are counted and not kept
@@ -48,28 +49,29 @@ class RuleEvent:
 
 class Journal:
     def __init__(self) -> None:
-        self.recording = False  # set by whoever takes the backlog
+        self.recording = False
         self.on_refusal: Callable[[Query], None] | None = None  # by a queue's limit, not a rule
         self.listeners: list[Callable[[RuleEvent], None]] = []
         self.totals = Totals()
         self.recent_actions: dict[RuleEvent, None] = {}  # oldest first
         self.latest_actions: dict[tuple[str, str, str], deque[RuleEvent]] = {}
         self.action_counts: dict[tuple[str, str, str], int] = {}  # by queue, rule and action
-        self.let_through: dict[tuple[str, str], int] = {}  # see `observed`; cleared once logged
+        self.let_through: dict[tuple[str, str], int] = {}  # see `observed`
         self.skipped = 0  # ordinary statements left out by sampling
         self.lost = 0  # records that found the backlog full
-        self.next_id = 1  # the store moves this into a range that no other proxy uses
+        self.ids = QueryIds()
         self._finished: list[Query] = []
         self._actions: list[RuleEvent] = []
         self._second_ends = 0.0
         self._kept_this_second = 0
 
+    def start_recording(self) -> None:
+        """For whoever takes the backlog."""
+        self.recording = True
+
     def number(self, query: Query) -> int:
         """The query's id. Only queries that someone may see use one up."""
-        if query.id == 0:
-            query.id = self.next_id
-            self.next_id += 1
-        return query.id
+        return self.ids.number(query)
 
     def finished(self, query: Query, now: float) -> None:
         if (
@@ -125,6 +127,10 @@ class Journal:
         """Count something that a queue would have done, and that is too common to log each time."""
         key = (queue_name, what)
         self.let_through[key] = self.let_through.get(key, 0) + 1
+
+    def take_let_through(self) -> dict[tuple[str, str], int]:
+        counts, self.let_through = self.let_through, {}
+        return counts
 
     def take_backlog(self) -> tuple[list[Query], list[RuleEvent]]:
         backlog = self._finished, self._actions

@@ -78,6 +78,21 @@ class Minute:
         return self.tallies[key]
 
 
+class Unstored:
+    """What is new in a minute. Statements that end while it is written count as new next time."""
+
+    def __init__(self, minute: Minute) -> None:
+        self.queues = {q: q.statements for q in minute.queues.values() if q.stored < q.statements}
+        tallies = list(minute.tallies.values()) if self.queues else []
+        self.tallies = {t: t.statements for t in tallies if t.stored < t.statements}
+
+    def note_stored(self) -> None:
+        for tally, statements in self.tallies.items():
+            tally.stored = statements
+        for queue, statements in self.queues.items():
+            queue.stored = statements
+
+
 class Totals:
     """Holds up to an hour, less what the store has taken."""
 

@@ -13,11 +13,10 @@ import asyncpg
 
 from pgwlm.control.advice import install_advice
 from pgwlm.control.connect import FAILURES, cause_of, connect
-from pgwlm.control.store import budgets, changes, schema
+from pgwlm.control.store import budgets, changes, query_ids, schema
 from pgwlm.control.store.backlog import Backlog
 from pgwlm.control.store.harm import neighbours
 from pgwlm.control.store.priorities import CHANNEL, Priorities
-from pgwlm.control.store.query_ids import QueryIds
 from pgwlm.control.store.writer import HEARTBEAT_SECONDS, Writer
 from pgwlm.policy.settings import Settings
 from pgwlm.policy.url import parse_url
@@ -48,7 +47,6 @@ class Store:
         self._manager = manager
         self._proxy = secrets.randbits(63)
         self._backlog = Backlog(manager.journal)
-        self._ids = QueryIds(manager.journal)
         self._priorities = Priorities(manager)
         self._budgets = budgets.Budgets(manager)
         self._connection: asyncpg.Connection | None = None
@@ -64,7 +62,8 @@ class Store:
         self._unhurried_until = 0.0
         self._closing = self._closed = False
         self._parser = ThreadPoolExecutor(1, "pgwlm-parser")
-        manager.journal.recording = True
+        manager.journal.start_recording()
+        query_ids.do_without(manager.journal.ids)
 
     @property
     def lost(self) -> int:
@@ -221,7 +220,7 @@ class Store:
             fix = await install_advice(connection, self._settings.upstream)
             raise _NotInstalledError(f"the control role may not write to schema wlm. {fix}")
         codec = python_codec(connection.get_settings().server_encoding)
-        writer = Writer(connection, self._manager, self._proxy, self._ids, codec, self._has_time)
+        writer = Writer(connection, self._manager, self._proxy, codec, self._has_time)
         await writer.register()
         await connection.add_listener(CHANNEL, self._notified)
         self._has_news = True
@@ -239,7 +238,7 @@ class Store:
 
     def _report(self, problem: str) -> None:
         if problem:
-            self._ids.do_without()
+            query_ids.do_without(self._manager.journal.ids)
         if problem and problem != self.problem:
             log.warning("history is not being stored: %s", problem)
         elif self.problem and not problem:

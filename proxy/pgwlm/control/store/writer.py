@@ -10,12 +10,11 @@ from typing import Final
 
 import asyncpg
 
-from pgwlm.control.store import queues, role_sets, rows, total_rows
+from pgwlm.control.store import query_ids, queues, role_sets, rows, total_rows
 from pgwlm.control.store.backlog import Batch
-from pgwlm.control.store.query_ids import QueryIds
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import Query
-from pgwlm.wlm.totals import Minute
+from pgwlm.wlm.totals import Minute, Unstored
 
 _ROWS_PER_SLICE: Final = 100
 _SLICES_IN_A_HURRY: Final = 5  # to a COPY; otherwise one
@@ -45,7 +44,6 @@ class Writer:
         connection: asyncpg.Connection,
         manager: WorkloadManager,
         proxy: int,
-        ids: QueryIds,
         codec: str,
         has_time: Callable[[], bool],
     ) -> None:
@@ -53,7 +51,7 @@ class Writer:
         self._connection = connection
         self._manager = manager
         self._proxy = proxy
-        self._ids = ids
+        self._ids = manager.journal.ids
         self._codec = codec
         self._has_time = has_time
         self._policy: object = None
@@ -74,12 +72,12 @@ class Writer:
             self._proxy,
         )
         if is_new:
-            self._ids.forget()
-        await self._ids.reserve(self._connection, 0)
+            self._ids.forget_ranges()
+        await query_ids.reserve(self._connection, self._ids, 0)
 
     async def write_history(self, batch: Batch) -> None:
         """Does nothing if the batch is there already: a commit's reply can be lost."""
-        connection, assign = self._connection, self._ids.assign
+        connection, assign = self._connection, self._ids.for_storing
         users = {query.user for query in batch.queries} | {e.query.user for e in batch.events}
         encoder = await self._encoder(users, batch.records)
         finished = await self._in_slices(encoder.finished(assign(query)) for query in batch.queries)
@@ -113,18 +111,12 @@ class Writer:
         """A proxy's rows hold its totals so far, so writing one again does no harm."""
         totals, mode = self._manager.journal.totals, self._manager.settings.history_text
         for minute in list(totals.minutes):
-            # Noted first: what ends during the write is written next time.
-            lines = {q: q.statements for q in minute.queues.values() if q.stored < q.statements}
-            if not lines:
-                continue
-            tallies = {t: t.statements for t in minute.tallies.values() if t.stored < t.statements}
-            await self._replace("fingerprint_totals", minute, map(total_rows.tally_row, tallies))
-            queue_rows = (total_rows.queue_row(queue, mode) for queue in lines)
+            new = Unstored(minute)
+            tally_rows = map(total_rows.tally_row, new.tallies)
+            await self._replace("fingerprint_totals", minute, tally_rows)
+            queue_rows = (total_rows.queue_row(queue, mode) for queue in new.queues)
             await self._replace("queue_totals", minute, queue_rows)
-            for tally, statements in tallies.items():
-                tally.stored = statements
-            for queue, statements in lines.items():
-                queue.stored = statements
+            new.note_stored()
         totals.forget_stored()
 
     async def write_live(self) -> None:
@@ -212,7 +204,7 @@ class Writer:
         def changed(queries: list[Query]) -> Iterator[bytes]:
             for query in queries:
                 if query in manager.live and query.user in encoder.user_ids:
-                    number = self._ids.assign(query).id
+                    number = self._ids.for_storing(query).id
                     live[number] = encoder.standing(query)
                     progress.append(encoder.progress(query, positions.get(query)))
                     yield b"" if live[number] == self._live.get(number) else encoder.live(query)
@@ -221,7 +213,7 @@ class Writer:
         return [each for each in slices if each], "{" + b"".join(progress)[:-1].decode() + "}"
 
     async def _encoder(self, users: set[str], records: int) -> rows.Encoder:
-        await self._ids.reserve(self._connection, records)
+        await query_ids.reserve(self._connection, self._ids, records)
         # Asked each time, because a name can pass to a new role, which must not see these rows.
         found = await self._connection.fetch(
             """
