@@ -1,11 +1,13 @@
 """By default, nothing that is stored or logged holds a statement's constants."""
 
 import re
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pgwlm.sql import redaction
 from pgwlm.sql.classify import classify
 from pgwlm.sql.lexer import BACKSLASH_ESCAPES, Tokens, is_name
 from pgwlm.sql.redaction import kept_tags, kept_text
@@ -63,6 +65,24 @@ def test_a_block_in_another_language_is_one_constant():
 
 def test_a_second_byte_is_no_backslash():
     assert kept("select E'表', 'Z' from t", encoding="cp932") == "select $1, $2 from t"
+
+
+def test_texts_share_their_work_only_if_they_differ_in_numbers_alone():
+    assert kept("select a1 + 5 from t where b = $1") is kept("select a1 + 123 from t where b = $1")
+    for n in (0, 1, 23):
+        for sql in (f"select t{n}, é{n}, ${n}", f'select "{n}", "in {n}"'):
+            assert kept(sql) == sql
+    assert kept("select $a1$ Z $a1$, b") == "select $1, b"
+    assert kept("select $a1$ Z $a2$, Z") == "select ..."
+
+
+def test_the_shared_work_is_bounded():
+    tracemalloc.start()
+    for n in range(1000):
+        kept(f"select a{n}, " + "b" * 4000)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 2 * redaction.CACHE_CHARACTERS
 
 
 def test_the_other_modes():

@@ -13,6 +13,9 @@ from pgwlm.sql.tags import read_tags
 
 HIDDEN: Final = "$1"
 
+CACHE_CHARACTERS: Final = 1 << 20
+_ITEM_CHARACTERS: Final = 200
+
 _CONSTANT: Final = "\0"  # marks their places until they are numbered; no SQL has one
 _FLAGS: Final = re.ASCII | re.DOTALL
 
@@ -34,6 +37,7 @@ _DOLLAR_STRING: Final = r"(?P<tag>\$[\w\x80-\U0010ffff]*+\$).*?(?P=tag)"
 _PIECE: Final = re.compile(
     rf"({_KEPT})(?:({_NUMBER}|{_STRING}|{_DOLLAR_STRING})|({_COMMENT})|(.+)|\Z)", _FLAGS
 )
+_LONE_DIGITS: Final = re.compile(r"\d(?<![\w$\x80-\U0010ffff]\d)\d*+", _FLAGS)
 _LONG_LIST: Final = re.compile(r"\0(?>,\s*+\0){9,}+")
 _PARAMETER: Final = re.compile(r"\$(\d{1,5})")
 # Constants that are written like names: a custom parameter's value, and a misquoted password.
@@ -55,6 +59,30 @@ _OPENING_COMMENT: Final = re.compile(rf"\s*+({_COMMENT})", _FLAGS)
 _SPACED_PAIR: Final = re.compile(r"\s=|=\s")
 
 
+class _Cache:
+    """Texts that differ only in their numbers share an entry. It is emptied when full."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, int], tuple[str, bool]] = {}
+        self._size = 0
+
+    def normalized(self, sql: str, limit: int) -> str:
+        shape = _LONE_DIGITS.sub("0", sql)
+        entry = self._kept.get((shape, limit))
+        if entry is None:
+            kept = _normalized(shape, limit)
+            entry = (kept, _LONE_DIGITS.search(kept) is not None)
+            if self._size > CACHE_CHARACTERS:
+                self._kept, self._size = {}, 0
+            self._kept[shape, limit] = entry
+            self._size += len(shape) + len(kept) + _ITEM_CHARACTERS
+        kept, has_number_in_a_name = entry
+        return _normalized(sql, limit) if has_number_in_a_name else kept
+
+
+_cache: Final = _Cache()
+
+
 def kept_text(text: bytes, encoding: str, limit: int, mode: str) -> str:
     """At most `limit` characters for `text`, which is in the Python codec `encoding`."""
     if mode == "full":
@@ -63,7 +91,7 @@ def kept_text(text: bytes, encoding: str, limit: int, mode: str) -> str:
         return ""
     # More than `limit`, since a long comment or string leaves room.
     sql = text[: max(4 * limit, 4096)].decode(encoding, "replace").replace("\0", "")
-    return _numbered(_without_constants(sql)[:limit])[:limit]
+    return _cache.normalized(sql, limit)
 
 
 def kept_message(message: str, mode: str) -> str:
@@ -92,6 +120,10 @@ def kept_tags(
         comments.append(rest[:-2].rpartition("/*")[2])
     labels = read_tags([each for each in comments if not _SPACED_PAIR.search(each)])
     return {name: value for name, value in tags.items() if name in labels or name in wanted}
+
+
+def _normalized(sql: str, limit: int) -> str:
+    return _numbered(_without_constants(sql)[:limit])[:limit]
 
 
 def _without_constants(sql: str) -> str:
