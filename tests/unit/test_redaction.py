@@ -25,7 +25,7 @@ NORMALIZED = {
     "select $$Z'$$, $é$Z$$Z$é$, \"it's\" from é1": 'select $1, $2, "it\'s" from é1',
     "/* Z /* Z */ 'Z */ select a -- b = 'Z\nfrom t": "select a  \nfrom t",
     "select /* /* /* Z */ Z */ Z */ a": "select ...",
-    r"select 'Z\\', 'Z\', 'Z' from t": "select $1, ...",
+    r"select 'Z\\', 'Z\', 'Z' from t": "select ...",
     r"select a like 'Z' ESCAPE '\' from t": "select a like $1 ESCAPE $2 from t",
     "select a in (" + "7, 'Z', " * 50 + "7) from t": "select a in ($1, ...) from t",
     "copy t from program 'true -u bob:Z'": "copy t from program $1",
@@ -57,6 +57,23 @@ def test_only_what_the_lexer_takes_for_a_name_is_kept(pieces, backslashes_escape
     names = " ".join(tokens.spelling(at) for at, word in enumerate(tokens.words) if is_name(word))
     if not (tokens.unreadable and '"' in sql):  # a name that is left open is still a name
         assert all(word in names for word in kept(sql).split() if "Z" in word)
+
+
+@pytest.mark.parametrize("around", ["{}", "DO $$ BEGIN {}; END $$", "do $a$ {}"])
+@pytest.mark.parametrize(
+    "stray",
+    [
+        "f('it's', 'Z')",
+        "f('it's', ' Z ', 'it's')",
+        "f('dogs' Z', ' Z')",
+        "f(a', '%Z%')",
+        "f('Z, ' Z')",
+        "f('it's', '-- Z')",
+        """f("a, 'Z', "b")""",
+    ],
+)
+def test_a_stray_quote_turns_no_string_into_names(around, stray):
+    assert "Z" not in kept(around.format(f"select {stray}"))
 
 
 def test_a_block_in_another_language_is_one_constant():

@@ -1,7 +1,8 @@
 """What may be kept of a statement: everything that is stored, logged or sent passes through here.
 
 `mode` is the setting `history_text`. No list of patterns can find every secret, so unless it is
-"full", all constants and comments go. Where their end is in doubt, so does the rest of the text.
+"full", all constants and comments go. Where their end is in doubt, so does the rest of the text,
+from its first apostrophe on: after a stray one, the strings are what seems to lie between them.
 """
 
 import re
@@ -33,9 +34,11 @@ _STRING: Final = (
     r"(?<=[eE] )'\\'(?<=(?i:escape) ...)(?!')|[eE]'(?>[^'\\]++|\\.|'')*+'"
     r"|(?:[bBxXnN]|[uU]&)?'(?>[^'\\]++|\\[^']|'')*+'"
 )
+_WORD_ENDS: Final = r"(?![\w\x80-\U0010ffff])"  # or the string may be the start of 'it's'
 _DOLLAR_STRING: Final = r"(?P<tag>\$[\w\x80-\U0010ffff]*+\$).*?(?P=tag)"
 _PIECE: Final = re.compile(
-    rf"({_KEPT})(?:({_NUMBER}|{_STRING}|{_DOLLAR_STRING})|({_COMMENT})|(.+)|\Z)", _FLAGS
+    rf"({_KEPT})(?:({_NUMBER}|(?:{_STRING}){_WORD_ENDS}|{_DOLLAR_STRING})|({_COMMENT})|(.+)|\Z)",
+    _FLAGS,
 )
 _LONE_DIGITS: Final = re.compile(r"\d(?<![\w$\x80-\U0010ffff]\d)\d*+", _FLAGS)
 _LONG_LIST: Final = re.compile(r"\0(?>,\s*+\0){9,}+")
@@ -136,9 +139,13 @@ def _without_constants(sql: str) -> str:
 def _plain(sql: str) -> str:
     pieces: list[str] = []
     found: list[tuple[str, str, str, str, str]] = _PIECE.findall(sql)
+    in_doubt = any([piece[4] for piece in found[-2:]])  # the last may be the empty end
     for kept, constant, _, comment, unclear in found:
+        if unclear or (in_doubt and ("'" in kept or constant.endswith("'"))):
+            pieces.append(kept.partition("'")[0] + "...")
+            break
         pieces.append(kept)
-        pieces.append(_CONSTANT if constant else " " if comment else "..." if unclear else "")
+        pieces.append(_CONSTANT if constant else " " if comment else "")
     plain = "".join(pieces).strip()
     if len(found) > 10:
         plain = _LONG_LIST.sub(_CONSTANT + ", ...", plain)
