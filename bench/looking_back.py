@@ -36,7 +36,9 @@ CAUSE = """'[{"cause": "slot", "seconds": 2, "pid": 7, "user_name": "someone", "
     "application_name": "a tool", "direct": false, "query": 1, "fingerprint": "5",
     "querytxt": "SELECT region, sum(amount) FROM sales WHERE day > $1"}]'::jsonb"""
 CAUSES = f"""
-UPDATE wlm.queue_totals SET causes = {CAUSE} WHERE held_up > 0;
+UPDATE wlm.queue_totals SET delays = jsonb_build_array(
+    delays -> 0 || jsonb_build_object('culprit', 'slot 0 someone a tool', 'causes', {CAUSE})
+) WHERE held_up > 0;
 INSERT INTO wlm.cause_log SELECT query, ended_at, {CAUSE} FROM wlm.query_log WHERE queue_time > 0;
 """
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -46,13 +47,30 @@ def test_an_idle_direct_transaction_is_named_afterwards(proxy, db):
     assert "The slots were held by metabase." in stories[1]
     assert culprit in api(p, f"queries/{ran}/story")["story"]
 
-    kept = "SELECT causes::text FROM wlm.cause_log UNION SELECT causes::text FROM wlm.queue_totals"
+    kept = "SELECT causes::text FROM wlm.cause_log UNION SELECT delays::text FROM wlm.queue_totals"
     assert "hunter2" not in str(db.rows(kept))
     causes = "SELECT holder_user FROM wlm.svv_wlm_query_causes WHERE cause = 'lock'"
     assert set(db.rows(causes)) == {("loader",)}
     for relation in ("svv_wlm_query_causes", "cause_log", "queue_totals", "fingerprint_totals"):
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             db.connect("metabase").execute(f"TABLE wlm.{relation}")
+
+
+def test_a_lock_and_the_full_queue_after_it_are_two_spells(proxy, db):
+    db.install()
+    p = proxy(POLICY)
+    block_dashboards(p, db)
+    connections = [p.connect("metabase") for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda each: each.execute("SELECT pg_sleep(1.5)"), connections))
+
+    spells = api(p, "report")["spells"]
+    assert [(each["held_up"], each["cause"][:25]) for each in spells] == [
+        (3, "A lock was held by loader"),
+        (1, "The slots were held by me"),
+    ]
+    for spell in spells:
+        assert spell["cause"] in api(p, f"queries/{spell['example']}/story")["story"]
 
 
 def test_without_the_schema_memory_tells_the_same(proxy, db):

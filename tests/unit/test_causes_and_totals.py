@@ -9,18 +9,27 @@ from pgwlm.sql.classify import classify
 from pgwlm.web.past.remembered import Remembered
 from pgwlm.web.past.report import report
 from pgwlm.web.past.source import Period
-from pgwlm.web.past.spells import find_spells
 from pgwlm.wlm import interventions, totals
 from pgwlm.wlm.cause import LOCK, MAX_CAUSES, PAUSE, SLOT, Causes, Holder
 from pgwlm.wlm.query import CANCELLED, Query
 from tests.unit.virtual_server import VirtualServer
 
 NOON = 1_800_000_000.0  # the start of a minute
+POLICY = """
+[[queue]]
+name = "other"
+user_role = ["etl2", "bi2"]
+query_concurrency = 3
+
+[[queue]]
+name = "q"
+query_concurrency = 3
+"""
 
 
 @pytest.fixture
 def server(monkeypatch):
-    server = VirtualServer('[[queue]]\nname = "q"\nquery_concurrency = 3')
+    server = VirtualServer(POLICY)
     server.manager.journal.start_recording()
     monkeypatch.setattr(time, "time", lambda: NOON + server.now - 1000)
     return server
@@ -117,24 +126,106 @@ def test_a_queue_that_ran_slowly_without_waiting_names_the_busiest_user(server):
     assert "The busiest user was etl" in spell["cause"]
 
 
-def test_spells_are_joined_only_when_close_and_the_worst_are_kept():
-    def step(minute, lost):
-        start = 60 * minute
-        times = {"time": start, "held_since": start, "held_until": start + 50}
-        return times | {
-            "statements": 9,
-            "run_p95": 1,
-            "held_up": int(lost > 0),
-            "held_up_time": lost,
-        }
+def fill(server, user, seconds, victim="bi"):
+    for _ in range(3):
+        sleeper(server, seconds, user)
+    return sleeper(server, 0.01, victim)
 
-    losses = {0: 5, 1: 5, 9: 1, 10: 0, 11: 7, 20: 3}
-    spells = find_spells([step(*each) for each in losses.items()])
-    assert [[each["time"] // 60 for each in spell.steps] for spell in spells] == [
-        [0, 1],
-        [11],
-        [20],
+
+def lock(server, user, seconds):
+    """It blocks all three slots, so that a fourth statement waits."""
+    holder = server.connect(user)
+    server.complete("LOCK TABLE t", 0.01, on=holder, lock="t")
+    blocked = [sleeper(server, 0.01, "bi", lock="t") for _ in range(3)]
+    sleeper(server, 0.01, "bi")
+    heads = {job.query.client.pid: [holder.pid] for job in blocked}
+    server.manager.delays.see_locks(heads, [Holder(holder.pid, user, "", "idle", b"", "utf-8")])
+    server.run(seconds)
+    server.unlock(holder)
+    for job in blocked:
+        job.lock = None
+
+
+def told(server):
+    return [
+        (
+            spell["queue"],
+            round(spell["since"] - NOON),
+            spell["held_up"],
+            spell["cause"].split(".")[0],
+        )
+        for spell in looked_back(server)["spells"]
     ]
+
+
+def test_neighbouring_spells_keep_their_own_causes(server):
+    first = fill(server, "etl", 4)
+    elsewhere = fill(server, "etl2", 6, "bi2")
+    server.run(5)
+    second = fill(server, "ann", 20)
+    server.run(21)
+    interventions.pause(server.manager, "q", True, server.now)
+    paused = sleeper(server, 0.01)
+    server.run(2)
+    interventions.pause(server.manager, "q", False, server.now)
+    server.run(1)
+    assert told(server) == [
+        ("other", 0, 1, "The slots were held by etl2"),
+        ("q", 0, 1, "The slots were held by etl"),
+        ("q", 5, 1, "The slots were held by ann"),
+        ("q", 26, 1, "The queue was paused"),
+    ]
+    examples = [spell["example"] for spell in looked_back(server)["spells"]]
+    assert examples == [job.query.id for job in (elsewhere, first, second, paused)]
+
+
+def test_a_lock_is_not_blamed_for_the_full_queue_that_follows(server):
+    lock(server, "loader", 5)
+    server.run(1)
+    fill(server, "etl", 9)
+    server.run(10)
+    lock(server, "cron", 3)
+    server.run(1)
+    assert [(held_up, cause.split(" (")[0]) for _, _, held_up, cause in told(server)] == [
+        (1, "A lock was held by loader"),
+        (1, "The slots were held by etl"),
+        (1, "A lock was held by cron"),
+    ]
+
+
+def test_one_culprit_s_delays_are_joined_only_when_close_and_the_worst_are_kept(server):
+    for start, seconds in {50: 5, 70: 5, 200: 1, 300: 7, 400: 3}.items():
+        server.run(1000 + start - server.now)
+        fill(server, "etl", seconds)
+    server.run(4)
+    assert [spell[1:3] for spell in told(server)] == [(50, 2), (300, 1), (400, 1)]
+
+
+def test_users_who_take_turns_at_a_full_queue_share_one_spell(server):
+    for turn in range(40):
+        fill(server, f"user{turn % 20}", 1)
+        server.run(1.2)
+    (minute,) = server.manager.journal.totals.minutes
+    assert len(minute.queues["q"].delays) == totals.MAX_CULPRITS + 1
+    assert [spell[1:3] for spell in told(server)] == [(0, 40)]
+
+
+@pytest.mark.parametrize(
+    ("slots", "lock", "blocked", "kind"),
+    [(10, 10, 0, LOCK), (10, 3, 0, SLOT), (5, 3, 3, SLOT), (2, 3, 3, LOCK)],
+)
+def test_a_statement_is_put_down_to_what_cost_it_most(slots, lock, blocked, kind):
+    causes, holder = Causes(0.0), Holder(1, "ann", "", "", b"", "utf-8")
+    causes.add(SLOT, holder, slots)
+    causes.add(LOCK, holder, lock)
+    assert causes.culprit(blocked)[0] == kind
+
+
+def test_slow_minutes_with_idle_ones_between_are_two_spells(server):
+    for minute, seconds in {0: 0.02, 1: 0.02, 2: 0.02, 3: 0.4, 9: 0.4}.items():
+        server.run(1000.5 + 60 * minute - server.now)
+        server.complete("small", seconds, 30, user="bi", processes=0)
+    assert [spell[1] for spell in told(server)] == [180, 540]
 
 
 @pytest.mark.parametrize("as_the_fetch_ends", [False, True])

@@ -139,7 +139,7 @@ def _without_constants(sql: str) -> str:
 def _plain(sql: str) -> str:
     pieces: list[str] = []
     found: list[tuple[str, str, str, str, str]] = _PIECE.findall(sql)
-    in_doubt = any([piece[4] for piece in found[-2:]])  # the last may be the empty end
+    in_doubt = any(piece[4] for piece in found[-2:])  # the last may be the empty end
     for kept, constant, _, comment, unclear in found:
         if unclear or (in_doubt and ("'" in kept or constant.endswith("'"))):
             pieces.append(kept.partition("'")[0] + "...")

@@ -6,6 +6,7 @@ SLOT: Final = "slot"  # held a slot that it waited for
 LOCK: Final = "lock"  # held a lock that blocked it, or that blocked the holders of those slots
 LOCK_LINE: Final = "lock_line"  # was ahead of it in the line for that lock
 PAUSE: Final = "pause"  # its queue was paused, and there is no holder
+UNKNOWN: Final = "unknown"
 
 MAX_CAUSES: Final = 8
 MAX_HOLDER_TEXT: Final = 2048
@@ -39,7 +40,7 @@ class Cause:
 
 
 class Causes:
-    """Of one statement, or of all those that ended in a queue in one minute."""
+    """Of one statement, or of several that have one culprit."""
 
     def __init__(self, now: float) -> None:
         self.looked_at = now
@@ -57,6 +58,25 @@ class Causes:
         if len(self._found) > 2 * MAX_CAUSES:
             kept = self.ranked()
             self._found = {key: each for key, each in self._found.items() if each in kept}
+
+    def culprit(self, blocked: float) -> tuple[str, int, str]:
+        """What cost a statement most: a kind, a lock's pid, and the user and application.
+
+        It was itself `blocked` for so long. For the rest of a lock's time, the slots' holders were.
+        """
+        kinds = {LOCK: 0.0, PAUSE: 0.0, SLOT: 0.0}
+        culprits: dict[tuple[str, int, str], float] = {}
+        for cause in self._found.values():
+            if cause.kind in kinds:
+                holder = cause.holder
+                pid = holder.pid if cause.kind == LOCK else 0
+                key = (cause.kind, pid, f"{holder.user} {holder.application_name}")
+                culprits[key] = culprits.get(key, 0.0) + cause.seconds
+                kinds[cause.kind] += cause.seconds
+        if not culprits:
+            return UNKNOWN, 0, ""
+        kinds[SLOT] -= max(0.0, kinds[LOCK] - blocked)
+        return max(culprits, key=lambda key: (kinds[key[0]], culprits[key]))
 
     def ranked(self) -> list[Cause]:
         """Holders of locks come first: whoever else was in the way may have waited for them."""

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Final
 
 from pgwlm.sql.statement import Statement
-from pgwlm.wlm.cause import Causes
+from pgwlm.wlm.cause import UNKNOWN, Causes
 from pgwlm.wlm.query import COMPLETED, Query
 from pgwlm.wlm.queues.histogram import Histogram
 
@@ -13,8 +13,32 @@ HELD_UP_SECONDS: Final = 0.5  # of waiting or being blocked
 BRIEF_SECONDS: Final = 0.1  # a look every second would miss statements shorter than this
 MAX_TALLIES: Final = 1000  # in a minute; further fingerprints count together, as OTHERS
 OTHERS: Final = 0
+MAX_CULPRITS: Final = 12  # of a queue in a minute; further ones count together, by kind
 _MINUTES_KEPT: Final = 60
 _TALLIES_KEPT: Final = 4000
+
+
+class Delay:
+    """The statements that one culprit held up."""
+
+    def __init__(self, first: Query) -> None:
+        self.held_up = 0
+        self.lost = 0.0  # the seconds for which they were held up
+        self.since = self.until = 0.0  # since 1970
+        self.causes = Causes(0.0)
+        self.example = first  # the one that lost most
+        self._most_lost = 0.0
+
+    def add(self, query: Query, lost: float, since: float, until: float) -> None:
+        self.since = min(self.since, since) if self.held_up else since
+        self.until = max(self.until, until)
+        self.held_up += 1
+        self.lost += lost
+        if lost > self._most_lost:
+            self.example, self._most_lost = query, lost
+        if query.causes is not None:
+            for cause in query.causes.ranked():
+                self.causes.add(cause.kind, cause.holder, cause.seconds)
 
 
 class QueueTally:
@@ -23,23 +47,22 @@ class QueueTally:
         self.waits = Histogram()
         self.runs = Histogram()
         self.statements = self.failed = 0
-        self.held_up = 0
-        self.lost = 0.0  # the seconds for which those were held up
-        self.held_since = self.held_until = 0.0  # since 1970
-        self.causes = Causes(0.0)
+        self.delays: dict[str, Delay] = {}  # by `Causes.culprit`, with spaces between its parts
         self.stored = 0  # `statements`, when the store last wrote this
 
-    def note_delay(self, query: Query, lost: float, epoch: float) -> None:
+    def note_delay(self, query: Query, blocked: float, epoch: float) -> None:
+        lost = query.waited + blocked
         if lost < HELD_UP_SECONDS:
             return
-        began = epoch + query.arrived_at
-        self.held_since = min(self.held_since, began) if self.held_up else began
-        self.held_until = epoch + query.since
-        self.held_up += 1
-        self.lost += lost
-        if query.causes is not None:
-            for cause in query.causes.ranked():
-                self.causes.add(cause.kind, cause.holder, cause.seconds)
+        kind, pid, sender = query.causes.culprit(blocked) if query.causes else (UNKNOWN, 0, "")
+        culprit = f"{kind} {pid} {sender}"
+        if culprit not in self.delays and len(self.delays) >= MAX_CULPRITS:
+            culprit = f"{kind} 0 "
+        if culprit not in self.delays:
+            self.delays[culprit] = Delay(query)
+        # One that only waited was held up until it started.
+        until = query.since if blocked else max(query.run.started_at, query.arrived_at + lost)
+        self.delays[culprit].add(query, lost, epoch + query.arrived_at, epoch + until)
 
 
 class Tally:
@@ -126,9 +149,9 @@ class Totals:
             blocked = min(ran, peaks.get("query_blocked_time", 0.0))
             tally.blocked += blocked
             tally.cpu += peaks.get("query_cpu_time", 0.0)
-            queue.note_delay(query, waited + blocked, self._epoch)
+            queue.note_delay(query, blocked, self._epoch)
         elif waited:
-            queue.note_delay(query, waited, self._epoch)
+            queue.note_delay(query, 0.0, self._epoch)
         return tally
 
     def take_brief(self) -> list[tuple[str, str, Statement, float]]:

@@ -31,13 +31,19 @@ WITH log AS MATERIALIZED (
            count(*) FILTER (WHERE held) AS held_up,
            sum(queue_time + blocked_time) FILTER (WHERE held) AS held_up_time,
            min(arrived_at) FILTER (WHERE held) AS held_since,
-           max(ended_at) FILTER (WHERE held) AS held_until
+           max(ended_at) FILTER (WHERE held) AS held_until,
+           (max(ARRAY[queue_time + blocked_time, query]))[2] AS example
     FROM (SELECT *, queue_time + blocked_time >= 500000 AS held FROM log) marked GROUP BY 1, 2
 )
 INSERT INTO wlm.queue_totals
 SELECT minute, 0, statements, failed, wait_p95, run_p95, held_up, coalesce(held_up_time, 0),
-       held_since, held_until, queue_name, waits.buckets, waits.counts, waits.sums,
-       coalesce(runs.buckets, '{}'), coalesce(runs.counts, '{}'), coalesce(runs.sums, '{}')
+       queue_name, waits.buckets, waits.counts, waits.sums,
+       coalesce(runs.buckets, '{}'), coalesce(runs.counts, '{}'), coalesce(runs.sums, '{}'),
+       CASE WHEN held_up > 0 THEN jsonb_build_array(jsonb_build_object(
+           'culprit', 'unknown 0 ', 'held_up', held_up, 'held_up_time', held_up_time,
+           'since', date_part('epoch', held_since), 'until', date_part('epoch', held_until),
+           'example', example, 'causes', '[]'::jsonb
+       )) END
 FROM queues
 JOIN (SELECT * FROM spreads WHERE is_wait) waits USING (minute, queue_name)
 LEFT JOIN (SELECT * FROM spreads WHERE NOT is_wait) runs USING (minute, queue_name)

@@ -6,7 +6,7 @@ from typing import Any, Final
 from pgwlm.sql.redaction import kept_text
 from pgwlm.wlm.cause import Causes
 from pgwlm.wlm.queues.histogram import Histogram
-from pgwlm.wlm.totals import QueueTally, Tally, response_time
+from pgwlm.wlm.totals import Delay, QueueTally, Tally, response_time
 
 Row = dict[str, Any]
 
@@ -36,11 +36,24 @@ def queue_row(queue: QueueTally, mode: str) -> Row:
         "failed": queue.failed,
         **_spread("wait", queue.waits),
         **_spread("run", queue.runs),
-        "held_up": queue.held_up,
-        "held_up_time": _micro(queue.lost),
-        "held_since": timestamp(queue.held_since) if queue.held_up else None,
-        "held_until": timestamp(queue.held_until) if queue.held_up else None,
-        "causes": cause_rows(queue.causes, mode) or None,
+        "held_up": sum(delay.held_up for delay in queue.delays.values()),
+        "held_up_time": _micro(sum(delay.lost for delay in queue.delays.values())),
+        "delays": [
+            delay_row(culprit, delay) | {"causes": cause_rows(delay.causes, mode)}
+            for culprit, delay in queue.delays.items()
+        ]
+        or None,
+    }
+
+
+def delay_row(culprit: str, delay: Delay) -> Row:
+    return {
+        "culprit": culprit,
+        "held_up": delay.held_up,
+        "held_up_time": _micro(delay.lost),
+        "since": delay.since,
+        "until": delay.until,
+        "example": delay.example.id,
     }
 
 

@@ -2,19 +2,19 @@
 
 import heapq
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Final
 
-from pgwlm.control.store.total_rows import cause_rows, tally_row
+from pgwlm.control.store.total_rows import cause_rows, delay_row, tally_row
 from pgwlm.sql.redaction import kept_message, kept_text
 from pgwlm.web.findings import Json
 from pgwlm.web.parts import Pacer
-from pgwlm.web.past.source import MOST_COSTS, MOST_RULES, Period
+from pgwlm.web.past.source import MOST_COSTS, MOST_MINUTES, MOST_RULES, Period
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import OUTCOMES, Query
 from pgwlm.wlm.queues.histogram import Histogram
 from pgwlm.wlm.ticket import DONE
-from pgwlm.wlm.totals import Minute, QueueTally, Tally, response_time
+from pgwlm.wlm.totals import Delay, Minute, QueueTally, Tally, response_time
 
 _TEXT_LENGTH: Final = 4000
 _SUMS: Final = ("statements", "failed", "queue_time", "exec_time", "blocked_time", "cpu_time")
@@ -41,13 +41,12 @@ class Remembered:
     async def steps(self, period: Period) -> list[Json]:
         groups: dict[tuple[str, float], list[QueueTally]] = {}
         for minute in self._during(period):
-            start = minute.start - (minute.start - period.since) % period.step
             for queue in minute.queues.values():
-                groups.setdefault((queue.name, start), []).append(queue)
+                groups.setdefault((queue.name, _step_of(minute, period)), []).append(queue)
         rows = []
         for (name, start), queues in groups.items():
             await self._pacer.breathe()
-            held = [each for each in queues if each.held_up]
+            held = [delay for each in queues for delay in each.delays.values()]
             rows.append({
                 "queue_name": name,
                 "time": start,
@@ -57,8 +56,6 @@ class Remembered:
                 "run_p95": 1e6 * max(each.runs.quantile(0.95) or 0 for each in queues),
                 "held_up": sum(each.held_up for each in held),
                 "held_up_time": 1e6 * sum(each.lost for each in held),
-                "held_since": min((each.held_since for each in held), default=None),
-                "held_until": max((each.held_until for each in held), default=None),
             })  # fmt: skip
         return rows
 
@@ -76,13 +73,21 @@ class Remembered:
             rows.append({"queue_name": name, "buckets": buckets, "counts": counts, "sums": micros})
         return rows
 
-    async def causes(self, period: Period) -> list[list[Json]]:
-        queues = [q for m in self._during(period) if (q := m.queues.get(period.queue or ""))]
-        found = []
-        for queue in heapq.nlargest(10, queues, lambda each: each.lost):
+    async def delays(self, period: Period) -> list[Json]:
+        rows = []
+        for minute, culprit, delay in list(self._delays(period)):
             await self._pacer.breathe()
-            found.append(cause_rows(queue.causes, self._mode))
-        return found
+            rows.append(delay_row(culprit, delay) | {"time": _step_of(minute, period)})
+        return rows
+
+    async def worst_minutes(self, period: Period, culprits: list[str]) -> list[Json]:
+        delays = [delay for _, culprit, delay in self._delays(period) if culprit in culprits]
+        rows = []
+        for delay in heapq.nlargest(MOST_MINUTES, delays, lambda each: each.lost):
+            await self._pacer.breathe()
+            causes = cause_rows(delay.causes, self._mode)
+            rows.append({"causes": causes, "example": delay.example.id})
+        return rows
 
     async def costs(self, period: Period) -> tuple[list[Json], list[Json]]:
         fingerprints: dict[object, Json] = {}
@@ -140,6 +145,11 @@ class Remembered:
     def _during(self, period: Period) -> list[Minute]:
         return [each for each in self._minutes if period.since <= each.start < period.until]
 
+    def _delays(self, period: Period) -> Iterator[tuple[Minute, str, Delay]]:
+        for minute in self._during(period):
+            if queue := minute.queues.get(period.queue or ""):
+                yield from ((minute, *each) for each in queue.delays.items())
+
     async def _tallies(self, period: Period) -> AsyncIterator[Tally]:
         for minute in self._during(period):
             for tally in list(minute.tallies.values()):
@@ -155,7 +165,9 @@ class Remembered:
         found = [event.query for event in self._journal.recent_actions if event.query.id in ids]
         for minute in self._minutes:
             await self._pacer.breathe()
-            found += [each.example for each in minute.tallies.values() if each.example.id in ids]
+            examples = [each.example for each in minute.tallies.values()]
+            examples += [each.example for q in minute.queues.values() for each in q.delays.values()]
+            found += [query for query in examples if query.id in ids]
         return [query for query in found if query.state == DONE]
 
     def _row(self, query: Query) -> Json:
@@ -184,6 +196,10 @@ class Remembered:
             "querytxt": kept_text(query.text, query.encoding, _TEXT_LENGTH, self._mode),
             "started": run.started_at > 0,
         }
+
+
+def _step_of(minute: Minute, period: Period) -> float:
+    return minute.start - (minute.start - period.since) % period.step
 
 
 def _costliest(totals: dict[object, Json]) -> list[Json]:

@@ -1,11 +1,12 @@
 """What happened in a period, as JSON. Durations are seconds, and moments seconds since 1970."""
 
+from dataclasses import replace
 from typing import Final
 
 from pgwlm.web.findings import Json
 from pgwlm.web.parts import Pacer
 from pgwlm.web.past.source import Period, Source
-from pgwlm.web.past.spells import describe_spell, find_spells
+from pgwlm.web.past.spells import worst_spells
 from pgwlm.web.past.story import statement_facts
 from pgwlm.wlm.queues.histogram import Histogram
 from pgwlm.wlm.totals import OTHERS
@@ -26,8 +27,7 @@ async def report(source: Source, period: Period) -> Json:
     for name, own in sorted(steps.items()):
         await pacer.breathe()
         queues.append(_queue(name, own, waits.get(name), runs.get(name)))
-        for spell in find_spells(own):
-            spells.append(await describe_spell(source, spell, period.step))
+        spells += await worst_spells(source, replace(period, queue=name), own)
     fingerprints, users = await source.costs(period)
     slowest = await source.slowest(period, MOST_STATEMENTS)
     known = await source.statements(slowest + [row["example"] for row in fingerprints])

@@ -8,6 +8,8 @@ from pgwlm.web.findings import Json
 
 MOST_COSTS: Final = 10
 MOST_RULES: Final = 50
+MOST_DELAYS: Final = 500
+MOST_MINUTES: Final = 10
 _MOST_STEPS: Final = 180
 _STEP_MINUTES: Final = (1, 2, 5, 10, 15, 30, 60, 120, 360, 1440)
 
@@ -44,8 +46,11 @@ class Source(Protocol):
     async def spreads(self, period: Period, of: str) -> list[Json]:
         """Each queue's histogram of "wait" or "run": `buckets`, `counts` and `sums`."""
 
-    async def causes(self, period: Period) -> list[list[Json]]:
-        """Those of the worst minutes of the period's queue."""
+    async def delays(self, period: Period) -> list[Json]:
+        """What each culprit cost the period's queue in each step: the largest, in any order."""
+
+    async def worst_minutes(self, period: Period, culprits: list[str]) -> list[Json]:
+        """The `causes` and `example` of those culprits' minutes in the queue, the worst first."""
 
     async def costs(self, period: Period) -> tuple[list[Json], list[Json]]:
         """The fingerprints, and the users, with the most run time."""

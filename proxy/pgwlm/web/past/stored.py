@@ -11,7 +11,7 @@ import asyncpg
 from pgwlm.control.connect import connect
 from pgwlm.control.history import require_history
 from pgwlm.web.findings import Json
-from pgwlm.web.past.source import MOST_COSTS, MOST_RULES, Period
+from pgwlm.web.past.source import MOST_COSTS, MOST_DELAYS, MOST_MINUTES, MOST_RULES, Period
 
 _TIMEOUT: Final = 60.0
 _SET_UP: Final = f"""
@@ -28,14 +28,12 @@ _SUMS: Final = ", ".join(
 )
 _COSTLIEST: Final = f"ORDER BY sum(exec_time - blocked_time) DESC LIMIT {MOST_COSTS}"
 
+_STEP: Final = "date_part('epoch', date_bin($3::int * interval '1 s', minute, $1)) AS time"
+
 _STEPS: Final = f"""
-    SELECT queue_name,
-           date_part('epoch', date_bin($3::int * interval '1 s', minute, $1)) AS time,
-           sum(statements)::int8 AS statements, sum(failed)::int8 AS failed,
+    SELECT queue_name, {_STEP}, sum(statements)::int8 AS statements, sum(failed)::int8 AS failed,
            max(wait_p95) AS wait_p95, max(run_p95) AS run_p95, sum(held_up)::int8 AS held_up,
-           sum(held_up_time)::int8 AS held_up_time,
-           date_part('epoch', min(held_since)) AS held_since,
-           date_part('epoch', max(held_until)) AS held_until
+           sum(held_up_time)::int8 AS held_up_time
     FROM wlm.queue_totals WHERE {_IN_PERIOD} GROUP BY 1, 2 ORDER BY 2"""
 _SPREADS: Final = f"""
     SELECT queue_name, array_agg(bucket) AS buckets, array_agg(n) AS counts, array_agg(s) AS sums
@@ -46,10 +44,19 @@ _SPREADS: Final = f"""
               FROM wlm.queue_totals WHERE {_IN_PERIOD}) cells
         GROUP BY 1, 2
     ) buckets GROUP BY 1"""
-_CAUSES: Final = f"""
-    SELECT causes FROM wlm.queue_totals
-    WHERE {_IN_PERIOD} AND queue_name = $3 AND causes IS NOT NULL
-    ORDER BY held_up_time DESC LIMIT 10"""
+_DELAYS: Final = f"""
+    SELECT culprit, {_STEP}, sum(delay.held_up)::int8 AS held_up,
+           sum(delay.held_up_time)::int8 AS held_up_time, min(since) AS since, max(until) AS until
+    FROM wlm.queue_totals, jsonb_to_recordset(delays)
+         AS delay (culprit text, held_up int8, held_up_time int8, since float8, until float8)
+    WHERE {_IN_PERIOD} AND queue_name = $4 AND delays IS NOT NULL
+    GROUP BY 1, 2 ORDER BY 4 DESC LIMIT {MOST_DELAYS}"""
+_WORST_MINUTES: Final = f"""
+    SELECT causes, example
+    FROM wlm.queue_totals, jsonb_to_recordset(delays)
+         AS delay (culprit text, held_up_time int8, example int8, causes jsonb)
+    WHERE {_IN_PERIOD} AND queue_name = $3 AND delays IS NOT NULL AND culprit = ANY ($4)
+    ORDER BY delay.held_up_time DESC LIMIT {MOST_MINUTES}"""
 _COSTS: Final = f"""
     WITH pairs AS MATERIALIZED (
         SELECT fingerprint, user_name, {_SUMS}, max(example) AS example {_NARROWED} GROUP BY 1, 2
@@ -108,8 +115,11 @@ class Stored:
     async def spreads(self, period: Period, of: str) -> list[Json]:
         return await self._rows(_SPREADS.format(of), *_times(period))
 
-    async def causes(self, period: Period) -> list[list[Json]]:
-        return [row["causes"] for row in await self._rows(_CAUSES, *_times(period), period.queue)]
+    async def delays(self, period: Period) -> list[Json]:
+        return await self._rows(_DELAYS, *_times(period), period.step, period.queue)
+
+    async def worst_minutes(self, period: Period, culprits: list[str]) -> list[Json]:
+        return await self._rows(_WORST_MINUTES, *_times(period), period.queue, culprits)
 
     async def costs(self, period: Period) -> tuple[list[Json], list[Json]]:
         rows = await self._rows(_COSTS, *_narrowing(period))

@@ -48,8 +48,6 @@ CREATE TABLE wlm.queue_totals (
     run_p95 bigint NOT NULL,
     held_up bigint NOT NULL,  -- statements that waited or were blocked for half a second or more
     held_up_time bigint NOT NULL,
-    held_since timestamp,
-    held_until timestamp,
     queue_name text NOT NULL,
     -- Two histograms: the buckets that have values, with the count and the sum of each.
     wait_buckets smallint[] NOT NULL,
@@ -58,7 +56,7 @@ CREATE TABLE wlm.queue_totals (
     run_buckets smallint[] NOT NULL,
     run_counts int[] NOT NULL,
     run_sums bigint[] NOT NULL,
-    causes jsonb,  -- of those that were held up, as in cause_log
+    delays jsonb,  -- those that were held up, by culprit, each with causes as in cause_log
     PRIMARY KEY (minute, proxy, queue_name)
 );
 
@@ -71,7 +69,7 @@ CREATE TABLE wlm.cause_log (
 CREATE INDEX ON wlm.cause_log (query);
 CREATE INDEX ON wlm.cause_log (ended_at);
 ALTER TABLE wlm.cause_log ALTER causes SET STATISTICS 0;
-ALTER TABLE wlm.queue_totals ALTER causes SET STATISTICS 0;
+ALTER TABLE wlm.queue_totals ALTER delays SET STATISTICS 0;
 CREATE INDEX ON wlm.rule_log (query);
 CREATE INDEX ON wlm.hop_log (query);
 
