@@ -68,6 +68,12 @@ def test_a_block_stops_what_runs_and_refuses_the_rest_until_it_is_lifted(db, pro
     assert p.get(f"/api/blocks/{FINGERPRINT}/block", data=b"{}")[0] == 401
 
 
+@pytest.mark.parametrize("arguments", [["status"], ["block", "7"], ["unblock", "7"]])
+def test_the_commands_find_the_proxy_alike(tmp_path, arguments):
+    assert "the console link" in " ".join(run_pgwlm(*arguments, "--help").stdout.split())
+    assert "gone.toml" in run_pgwlm(*arguments, "--config", tmp_path / "gone.toml").stderr
+
+
 def test_changes_reach_the_fleet_and_outlast_reloads_and_restarts(db, proxy, table):
     db.install()
     first, second = (proxy(watched(), "--fleet", "f", env=TOKEN) for _ in range(2))

@@ -3,28 +3,19 @@
 import json
 import os
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pgwlm.cli.failure import fail
+from pgwlm.cli.proxy_options import Config, Http
 
 REFRESH_SECONDS = 1.0
 
 
 def command(
-    http: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="The proxy's HTTP address, or the console link that it logged.  "
-            "[default: 127.0.0.1:9439]",
-        ),
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Take http and http_token from this file.")
-    ] = None,
+    http: Http = None,
+    config: Config = None,
     queue: Annotated[
         str | None, typer.Option(metavar="NAME", help="List only this queue's statements.")
     ] = None,
