@@ -45,20 +45,31 @@ def test_a_migration_whose_lock_is_held_on_a_second_connection(proxy, gate, row)
 
 
 @pytest.mark.parametrize("policy", ["", TWO_SLOTS], ids=["automatic", "manual"])
-def test_a_hot_row_with_no_control_connection(new_db, proxy, policy):
+@pytest.mark.parametrize(
+    ("taking", "wanting", "giving"),
+    [
+        (["BEGIN", "UPDATE t SET n = 1"], "UPDATE t SET n = 2", "COMMIT"),
+        (["BEGIN", "TABLE t"], "TRUNCATE t", "COMMIT"),
+        (["SELECT pg_advisory_lock(1)"], "SELECT pg_advisory_xact_lock(1)", "DISCARD ALL"),
+    ],
+    ids=["row", "table", "advisory"],
+)
+def test_a_lock_holder_with_no_control_connection(new_db, proxy, policy, taking, wanting, giving):
     db = new_db()
     db.execute("CREATE TABLE t AS SELECT 0 n")
     p = proxy(policy, db=db, env=BY_DEFAULT)
     db.execute(f"ALTER ROLE {CONTROL_ROLE} NOLOGIN")
     theirs = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s"
     db.execute(theirs, [CONTROL_ROLE])
-    holder = p.connect(autocommit=False)
-    holder.execute("UPDATE t SET n = n + 1")
-    rivals = [background(p.connect().execute, "UPDATE t SET n = n + 1") for _ in range(8)]
-    wait_until(lambda: len(db.active("SET n = n + 1")) >= 2)
-    assert background(holder.execute, "TABLE t").result(20).fetchone() == (1,)
-    holder.commit()
-    assert [run.result(20).rowcount for run in rivals] == [1] * 8
+    holder = p.connect()
+    for statement in taking:
+        holder.execute(statement)
+    rivals = [background(p.connect().execute, wanting) for _ in range(8)]
+    wait_until(lambda: len(db.active(wanting)) >= 2)
+    assert background(holder.execute, "SELECT count(*) FROM t").result(20).fetchone() == (1,)
+    background(holder.execute, giving).result(20)
+    for run in rivals:
+        run.result(20)
 
 
 def test_with_pg_monitor_alone_the_cores_are_measured_under_load_and_shown(proxy):

@@ -69,6 +69,7 @@ class Server:
         self.may_signal = ["u"]
         self.defaults = ["10", "5", "{}"]  # the role, the database, and their settings
         self.plan = {**SCAN, "Plan Rows": 1000}
+        self.blocked = []  # a pid, and those that block it
         self.catalog = []  # the answer to who owns the names of system tables
         self.holds = {"slow"}  # a statement with one of these words runs until that is taken out
         self.faults = {"bad": "42703"}  # and with one of these it fails
@@ -380,6 +381,8 @@ class Backend:
             return [
                 "a held cursor" if any(each.committed for each in self.portals.values()) else ""
             ]
+        if "pg_blocking_pids" in sql:
+            return list(server.blocked)
         if "reltuples" in sql:
             return ["[[0, 1000, 10, 81920, []]]"]
         if "pg_auth_members" in sql:

@@ -183,12 +183,12 @@ def test_a_fixed_limit_is_kept_to():
 
 
 @pytest.mark.parametrize("alike", [True, False])
-def test_fifty_sleepers_keep_nobody_out(alike):
+def test_a_hundred_sleepers_keep_nobody_out(alike):
     server = VirtualServer()
     sleepers = [
-        server.submit(f"t{0 if alike else n}", 60, processes=0, cost=0.01) for n in range(50)
+        server.submit(f"t{0 if alike else n}", 60, processes=0, cost=0.01) for n in range(100)
     ]
-    server.run(1.5)
+    server.run(0.3)
     assert all(job.running for job in sleepers)
     assert server.complete("heavy", 1).response == pytest.approx(1, abs=0.02)
 
@@ -300,15 +300,38 @@ def test_a_flood_of_new_function_calls_gets_ever_fewer_tries_and_shuts_nobody_ou
         assert server.complete(sql, QUICK, **traits).response < 0.1
 
 
-def test_a_fingerprint_has_one_try_and_a_connection_that_proved_heavy_has_none():
+def test_a_fingerprint_has_one_try():
     server = VirtualServer()
-    proved_heavy = server.connect()
-    server.complete("SELECT f()", 5, on=proved_heavy)
     server.flood(2, "heavy", 10, user="bi")
     alike = [server.submit("SELECT g()", 10, f"u{n}", cost=0.26, plain=False) for n in range(5)]
-    again = server.submit("SELECT h()", 5, cost=0.26, on=proved_heavy)
     server.run(2)
-    assert sum(job.running for job in alike) <= 3 and again.waiting
+    assert sum(job.running for job in alike) <= 3
+
+
+def test_connections_that_proved_heavy_get_one_try_at_a_time():
+    server = VirtualServer()
+    clients = [server.connect() for _ in range(4)]
+    for client in clients:
+        server.complete("SELECT f()", 5, on=client)
+    server.flood(2, "heavy", 30, user="bi")
+    server.run(1)
+    assert server.complete("SELECT quick()", QUICK, cost=0.26, on=clients[0]).response < 0.05
+    calls = [
+        server.submit(f"SELECT g{n}()", 5, cost=0.26, plain=False, on=client)
+        for n, client in enumerate(clients[1:])
+    ]
+    server.run(4)
+    assert sum(job.running for job in calls) == 1
+
+
+def test_a_few_sleepers_do_not_let_a_flood_of_calls_in():
+    server = VirtualServer()
+    calls = [
+        server.submit(f"SELECT f{n}()", 600, cost=0.26, plain=False, processes=n % 2)
+        for n in range(100)
+    ]
+    server.run(3)
+    assert sum(job.processes for job in calls if job.running) <= 10
 
 
 def test_a_migration_keeps_its_pace_under_a_flood_on_its_own_login():

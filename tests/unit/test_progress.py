@@ -26,6 +26,7 @@ class Kind:
         self.plain = random.random() < 0.5
         self.lock = random.choice([None, None, "row", "other row"])
         self.stays_connected = self.lock is not None or random.random() < 0.7
+        self.writes = number % 2 == 0  # else nothing shows that it holds a lock
         self.pause = random.choice([0, 0, 0.3])
         texts = ("SELECT * FROM t{}_{}", "UPDATE t{}_{} SET n = 1", "CREATE TABLE t{}_{} ()")
         self._text, self._number = random.choice(texts), number
@@ -62,7 +63,8 @@ class Workload:
             locks = [kind.lock, None, "row"][: random.randint(1, 3)] if kind.lock else [None]
             for at, lock in enumerate(locks):
                 text, seconds, traits = kind.statement(random)
-                traits |= {"user": kind.user, "mid_work": at > 0, "on": connection, "lock": lock}
+                traits |= {"user": kind.user, "on": connection, "lock": lock}
+                traits["mid_work"] = at > 0 and kind.writes
                 yield text, seconds, traits
             server.unlock(connection)
             yield random.uniform(0, kind.pause)

@@ -92,6 +92,9 @@ class Job(Owner):
             server.later.append(lambda: server.manager.costed(query, self.cost, server.now))
         return bool(self.cost)
 
+    def look_for_blockers(self):
+        self.server.later.append(self.server.report_blockers)
+
     def wake(self):
         self._fail_if_faulty()
 
@@ -235,14 +238,16 @@ class VirtualServer:
             action()
         self.manager.tick(self.now)
         if self.sampling and self._steps % 5 == 0:
-            blocked = [job for job in self.running if job.blocker]
-            blockers = {job.query.client.pid: (job.blocker.pid,) for job in blocked}
             self.manager.locks.watch_until(self.now + 2)
-            self.manager.apply_blockers(blockers, self.now)
+            self.report_blockers()
             for job in [job for job in self.running if self.now - job.query.since >= 0.02]:
                 query = job.query
                 self.manager.apply_sample(query, query.attempt, {}, float(job.runnable), self.now)
             self.manager.sampled(self.now)
+
+    def report_blockers(self):
+        blockers = {job.query.client.pid: (job.blocker.pid,) for job in self.running if job.blocker}
+        self.manager.apply_blockers(blockers, self.now)
 
     def check_books(self):
         """Every counter equals what the live queries add up to."""

@@ -66,7 +66,7 @@ class Attempt:
         self.forwarded_at = NEVER
         self.verdict: Verdict | None = None  # to replace the server's 57014, if that comes
         self.cancelled = False  # by its client
-        self.wants_cost = False
+        self.wants_cost = self.wants_blockers = False
         self.must_repeat = False  # what it has answered is void
         self.parses_before = 0
         self._context = context
@@ -105,6 +105,9 @@ class Attempt:
     def granted(self) -> None:
         if self.state == NEW or self.state == QUEUED:
             self._enter(PREPARING)
+
+    def set_wants_blockers(self, wanted: bool) -> None:
+        self.wants_blockers = wanted
 
     def ask_for_cost(self) -> None:
         self.wants_cost = True

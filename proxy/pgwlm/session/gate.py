@@ -15,7 +15,7 @@ from pgwlm.session.frontend import PATIENCE
 from pgwlm.session.queries import query_for
 from pgwlm.session.reader import RequestReader
 from pgwlm.session.request import Request
-from pgwlm.session.steps import detour, labels, plan
+from pgwlm.session.steps import blockers, detour, labels, plan
 from pgwlm.session.steps.asking import (
     BEGIN,
     COMMIT,
@@ -263,6 +263,10 @@ class Gate(Listener):
             elif attempt.wants_cost:
                 can_plan = yield from tenancy.claim_at_once(None, None)
                 attempt.costed((yield from plan.cost(context, request)) if can_plan else 0.0)
+            elif attempt.wants_blockers:
+                attempt.set_wants_blockers(False)
+                if (yield from tenancy.claim_at_once(None, None)):
+                    yield from blockers.report(context, request.batch)
             elif way is not None and scales and (yield from tenancy.claim_at_once(None, None)):
                 replica = yield from way.try_replica()
                 if replica is not None:

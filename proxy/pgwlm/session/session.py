@@ -149,6 +149,11 @@ class Session(Owner):
         self._waker.soon()
         return True
 
+    def look_for_blockers(self) -> None:
+        if self._gate.attempt is not None:
+            self._gate.attempt.set_wants_blockers(True)
+            self._waker.soon()
+
     def wake(self) -> None:
         self._waker.soon()
 

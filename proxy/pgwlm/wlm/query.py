@@ -62,6 +62,9 @@ class Owner:
         """Find the plan's cost for `WorkloadManager.costed`. Asked again until then, or False."""
         return False
 
+    def look_for_blockers(self) -> None:
+        """While its query waits, find them for `WorkloadManager.apply_blockers`, if it can."""
+
     def wake(self) -> None:
         """The query has waited for SETTLING_SECONDS, or longer."""
 

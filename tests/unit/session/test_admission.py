@@ -24,6 +24,7 @@ LABELLED = ONE_SLOT + 'query_group = ["crowded"]\n[[queue]]\nname = "other"\n'
 def test_work_reaches_the_server_only_with_a_slot(start, request_, replies):
     world, client = start()
     world.occupy()
+    world.manager.locks.watch_until(world.now + 3)
     del client.socket.received[:]
     assert client.send(request_) == ""
     world.wait(2)

@@ -221,3 +221,13 @@ def test_in_mid_pipeline_only_a_name_that_nobody_has_is_a_system_table(start, ta
     client.send(extended(INSERT))
     assert client.send(extended("SELECT 1 FROM stl_query")) == "1 2 D:1 C"
     assert (client.backend.ran[-1].split()[3], world.server.rows()) == (table, [])
+
+
+def test_with_no_samples_a_waiter_finds_out_that_it_holds_the_lock(start):
+    world, client = start()
+    world.occupy()
+    assert client.send(READ) == ""
+    holder, rival = world.manager.clients
+    world.server.blocked = [[rival, holder]]
+    world.wait(1.2)
+    assert client.read() == "T C Z:I"

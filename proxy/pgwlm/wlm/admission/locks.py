@@ -24,6 +24,8 @@ class Locks:
         self.chain: list[int] = []  # the pids that running queries wait for, the nearest first
         self.holders_elsewhere: set[int] = set()  # they block another proxy's queries
         self._watched_until = 0.0  # after this, nothing is known of who blocks whom
+        self._looks = 0  # through waiters' backends, since the last time that none was overdue
+        self._look_due = 0.0
         self._holders: set[int] = set()
         self._needed: set[int] = set()  # those admitted for a lock that outlasts transactions
         self._stuck_since: dict[Query, float] = {}
@@ -93,13 +95,29 @@ class Locks:
                 self._admit(query, now)
 
     def admit_unwatched(self, now: float) -> None:
-        """With no samples, any client that has written may be what the running ones wait for."""
-        if now <= self._watched_until or not self.patience:
-            return
-        for query in self._live:
-            overdue = query.state == WAITING and now - query.since >= self.patience
-            if overdue and query.client.mid_work and not query.home.paused:
+        """With no samples, any client that has written may be what the running ones wait for.
+
+        So may one with a lock of some other kind. To find it, waiters take turns as the sampler.
+        """
+        blind = now > self._watched_until and self.patience > 0
+        overdue = [
+            query
+            for query in (self._live if blind else {})
+            if query.state == WAITING and now - query.since >= self.patience
+            if not query.home.paused
+        ]
+        for query in overdue:
+            if query.client.mid_work:
                 self._admit(query, now)
+        if now < self._look_due:
+            return
+        if overdue:
+            self._look_due = now + self.patience
+            self._looks += 1
+            overdue[self._looks % len(overdue)].client.owner.look_for_blockers()
+        elif self._looks:
+            self._looks = 0
+            self.see({}, set(), now)  # nobody would see those locks go
 
     def _relieve(self, queue: QueueState, holders: list[Query], now: float) -> None:
         stuck = [self._stuck_since[query] for query in holders if query in self._stuck_since]

@@ -173,8 +173,7 @@ class Scheduler:
         if query.holder is None or not query.home.auto or running.preparing:
             return
         self._now = now
-        if runnable == 0:
-            self.room.tries.end(query)
+        self.room.tries.seen(query, runnable == 0)
         blocks_lane = query.holder is lane and runnable == 0 and self.lane.waiting() > 0
         stays = query.route.hop_to is None and not running.restarting
         if blocks_lane and stays and not self.obstacle(query):
@@ -280,7 +279,7 @@ class Scheduler:
                 head = sort.line.first(self.obstacle)
                 if head is not None and self._moved(head):
                     continue
-                if head is None or not sort.is_due(now) or tries.has_sibling(head):
+                if head is None or not sort.is_due(head, now) or tries.has_sibling(head):
                     break
                 tries.begin(head, sort, now)
                 self._admit(head, head.home, sort.line, now, True, tried=True)

@@ -1,8 +1,9 @@
 """Tries: on a full server, a statement that nothing is known against starts at once.
 
 Floods stay under control because statements of one sort take their tries one after another, and
-each try that keeps running doubles the gap before the next. A sort is a login's statements of one
-kind whose plans cost about the same, so calls of any function are one sort and lookups another.
+each try that keeps running doubles the gap before the next. While nearly all are seen asleep, each
+earns several more, so a crowd of long polls is in after a few samples. A sort is a login's
+statements of one kind whose plans cost about the same: calls of any function, say, or lookups.
 """
 
 import math
@@ -14,18 +15,24 @@ from pgwlm.wlm.profile import PROVEN_AFTER, Profile
 from pgwlm.wlm.query import Query
 
 _STEPS_PER_DOUBLING: Final = 4  # of a plan's cost
+_EARNED_BY_SLEEPING: Final = 4  # tries
+_LOST_BY_WORKING: Final = 12
 
-SortKey = tuple[str, str, int, bool]
+SortKey = tuple[str, str, int, bool, bool]
 
 
 class Sort:
     def __init__(self) -> None:
         self.line = Line(shortest_first=True)
         self.busy = 0  # its tries that run, and were not last seen asleep
+        self.earned = 0  # tries that need no gap, for those that wait now
         self.tried_at = 0.0
 
-    def is_due(self, now: float) -> bool:
-        return self.busy == 0 or now >= self.tried_at + BRIEF_SECONDS * 2.0 ** (self.busy - 1)
+    def is_due(self, query: Query, now: float) -> bool:
+        if self.busy == 0 or self.earned > 0:
+            return True
+        gap = max(BRIEF_SECONDS, query.client.record.heavy_seconds)
+        return now >= self.tried_at + gap * 2.0 ** (self.busy - 1)
 
 
 class Tries:
@@ -35,9 +42,11 @@ class Tries:
         self._by_profile: dict[Profile | None, Query] = {}  # a fingerprint has one try at a time
 
     def sort_of(self, query: Query) -> Sort:
-        """Connections with a record of quick statements don't wait for the others' gap."""
+        """Connections that have been quick, and those that have been heavy, go apart."""
         step = int(_STEPS_PER_DOUBLING * math.log2(1 + max(0.0, query.cost)))
-        key = (query.user, query.statement.kind, step, query.client.record.quick >= PROVEN_AFTER)
+        record = query.client.record
+        quick, heavy = record.quick >= PROVEN_AFTER, record.heavy_seconds > 0
+        key = (query.user, query.statement.kind, step, quick, heavy)
         if key not in self.sorts:
             self.sorts[key] = Sort()
         return self.sorts[key]
@@ -49,13 +58,21 @@ class Tries:
         self.busy[query] = sort
         self._by_profile[query.profile] = query
         sort.busy += 1
+        sort.earned -= 1
         sort.tried_at = now
 
+    def seen(self, query: Query, asleep: bool) -> None:
+        if query in self.busy:
+            self.busy[query].earned += _EARNED_BY_SLEEPING if asleep else -_LOST_BY_WORKING
+            if asleep:
+                self.end(query)
+
     def end(self, query: Query) -> None:
-        """It has stopped, or has been seen asleep."""
         if query in self.busy:
             self.busy.pop(query).busy -= 1
             self._by_profile.pop(query.profile, None)
 
     def forget_idle(self) -> None:
+        for sort in self.sorts.values():
+            sort.earned = 0
         self.sorts = {key: sort for key, sort in self.sorts.items() if sort.busy or sort.line.size}

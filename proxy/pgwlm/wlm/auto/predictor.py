@@ -83,12 +83,10 @@ class Predictor:
         return client.mid_work or not (heavy or self.wants_plan(query))
 
     def is_unknown(self, query: Query) -> bool:
-        """Whether there is no evidence against it: a run, its plan, or its connection's record."""
+        """Whether there is no evidence against it: a run, or its plan."""
         profile = self.profile(query)
-        if profile.runs or max(profile.high, self._by_plan(query)) >= BRIEF_SECONDS:
-            return False
-        cleared = query.cost > _OPAQUE_COST or query.client.record.heavy_seconds == 0
-        return cleared and not was_restarted(query)
+        heavy = max(profile.high, self._by_plan(query)) >= BRIEF_SECONDS
+        return not (profile.runs or heavy or was_restarted(query))
 
     def seconds(self, query: Query) -> float:
         expected = self._expected(query, self.profile(query), query.cost)
