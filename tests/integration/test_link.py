@@ -84,7 +84,7 @@ class Relay:
         upstream = site.upstream(port, sslmode="require" if tls else "disable")
         listen = Address("127.0.0.1", 0)
         settings = Settings(upstream, listen, tls_cert=site.proxy_pem, **settings)
-        stand_in = SimpleNamespace(sessions=self.sessions, pools=Pools())
+        stand_in = SimpleNamespace(sessions=self.sessions, pools=Pools(time.monotonic))
         self.listener = Listener(settings, shared or stand_in, Oversight())
         self.run(self.listener.start())
         self._clients = []

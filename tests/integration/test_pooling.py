@@ -330,6 +330,26 @@ def test_state_that_hides_in_functions_or_names_stays_with_its_client(db, proxy,
     assert [each.query(check).rows == [(expected,)] for each in [*others, owner]] == [0, 0, 1]
 
 
+def test_a_setting_that_a_domains_check_makes_stays_with_its_client(db, proxy):
+    db.execute("CREATE DOMAIN d AS text CHECK (set_config('app.x', VALUE, false) IS NOT NULL)")
+    p = proxy(pool("auto", 2))
+    owner, *others = (p.wire() for _ in range(3))
+    owner.query("SELECT 'kept'::d")
+    seen = [value(each, "SELECT current_setting('app.x', true)") for each in [*others, owner]]
+    assert (seen, pinned(p)) == ([None, None, "kept"], 1)
+
+
+def test_an_unnamed_statement_that_is_run_again_and_again_notices_changed_columns(db, proxy, table):
+    p = proxy(pool("transaction", 1))
+    client, other = p.wire(), p.wire()
+    run = wire.bind() + wire.execute() + wire.SYNC
+    for request in (wire.parse("TABLE t") + run, run):
+        assert client.exchange(request).error is None
+        other.query("SELECT 1")
+    db.execute("ALTER TABLE t ADD m int")
+    assert client.exchange(run).sqlstate == "0A000"
+
+
 def test_in_session_mode_nobody_moves(proxy):
     p = proxy(pool("session", 1))
     p.wire()

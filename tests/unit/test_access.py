@@ -1,3 +1,4 @@
+import asyncio
 from ipaddress import ip_network
 from types import SimpleNamespace
 
@@ -61,12 +62,27 @@ def test_settings_that_let_nobody_in_name_the_fix():
 )
 def test_the_lower_connection_limit_holds(own, server, limit):
     settings = Settings(max_connections=own, pool_mode="session")
-    room = Room(settings, SimpleNamespace(connection_room=server), Pools())
+    room = Room(settings, SimpleNamespace(connection_room=server), Pools(float))
     room.backends = limit - 1
     room.check(limit - 1)
     room.backends = limit
     with pytest.raises(Refusal, match=f"allows {limit}\\."):
         room.check(limit)
+
+
+def test_logins_take_a_proxy_past_its_share_of_the_server_only_if_its_clients_are_pinned():
+    async def lets_in(room):
+        entering = asyncio.create_task(room.enter(object()))
+        await asyncio.sleep(0)
+        return not entering.cancel()
+
+    pools = Pools(float)
+    room = Room(Settings(), SimpleNamespace(connection_room=105), pools)
+    room.see_others([0])
+    room.backends, pools.size = 49, pools.limit
+    assert [asyncio.run(lets_in(room)) for _ in range(2)] == [True, False]
+    room.backends = pools.size = 70
+    assert asyncio.run(lets_in(room))
 
 
 def test_a_certificate_with_another_ones_key_is_refused(tmp_path):

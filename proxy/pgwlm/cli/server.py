@@ -342,7 +342,9 @@ def _epoch() -> float:
 
 def _tune_memory() -> None:
     gc.freeze()  # a full collection then walks the clients' objects, not every module's
-    gc.set_threshold(700, 10, 1)  # an ended session is a cycle: only a full one frees it
+    # A crowd of waiting statements comes and goes without starting a collection. Full ones follow
+    # soon, since an ended session is a cycle.
+    gc.set_threshold(10_000, 1, 1)
     # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise every
     # long statement would have the kernel map and clear its buffers anew.
     bytes(4 << 20)

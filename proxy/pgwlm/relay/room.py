@@ -25,6 +25,7 @@ class Room:
         self._line: deque[asyncio.Event] = deque()
         self._unpooled = 0  # replication connections
         self._elsewhere: list[int] = []  # the backends of each other proxy or process
+        self._even_limit = self._for_logins = 0
         self.share_out()
 
     def see_others(self, backends: list[int]) -> None:
@@ -37,7 +38,8 @@ class Room:
         """Tell the pools their limit. A few connections stay free for logins in progress."""
         settings, most = self.settings, self._most()
         even = most // (len(self._elsewhere) + 1) - self._unpooled
-        limit = even - min(max(2, even // 25), even // 3)
+        self._for_logins = min(max(2, even // 25), even // 3)
+        limit = self._even_limit = even - self._for_logins
         is_strict = settings.pool_size is not None and settings.pool_size <= limit
         limit = min(limit, settings.pool_size or NO_LIMIT)
         self._pools.configure(
@@ -98,7 +100,11 @@ class Room:
         return NO_LIMIT if room is None else max(1, room - self.settings.reserved_connections)
 
     def _is_free(self) -> bool:
-        return self.backends + len(self._logins) + sum(self._elsewhere) < self._most()
+        """The others' counts are old, so only pinned clients take this proxy past its share."""
+        own, elsewhere = self.backends + len(self._logins), self._elsewhere
+        share = max(self._even_limit, self._pools.size) + self._unpooled + max(1, self._for_logins)
+        may_grow = not elsewhere or own < share or self._pools.mode == "session"
+        return may_grow and own + sum(elsewhere) < self._most()
 
     def _wake_first(self) -> None:
         if self._line:

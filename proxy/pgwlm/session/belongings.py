@@ -5,8 +5,8 @@ import random
 import re
 from typing import Final
 
-from pgwlm.session.pools import Contents
 from pgwlm.session.request import Batch, Effects, Prepared, Request
+from pgwlm.session.server_connection import Contents
 from pgwlm.session.steps import functions, labels, purity
 from pgwlm.session.steps.asking import (
     COMMIT,
@@ -35,6 +35,7 @@ from pgwlm.wire import messages
 from pgwlm.wire.messages import IDLE
 
 _MAX_UNJUDGED_BYTES: Final = 64 << 10
+_MAX_OPENING_BYTES: Final = 4 << 10
 _MAX_NAMES: Final = 200
 _DOTTED_NAME: Final = re.compile(rb"[a-z_][a-z0-9_$]{0,62}(?:\.[a-z_][a-z0-9_$]{0,62}){1,3}")
 # The first three change how a statement is read, and the server does not report them.
@@ -69,9 +70,8 @@ FROM (SELECT name FROM pg_catalog.pg_show_all_settings()
     UNION ALL SELECT pg_catalog.json_array_elements_text(
         pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), 'UTF8')::pg_catalog.json)) named"""
 _RESEED: Final = b"SELECT pg_catalog.setseed(%.17f)"
-_UNLOCK: Final = b"SELECT pg_catalog.pg_advisory_unlock_all()"
-_RESET: Final = b"".join(
-    [statement(sql) for sql in (b"RESET ROLE", b"RESET ALL", b"DISCARD SEQUENCES", _UNLOCK)]
+_RESET: Final = (
+    b"RESET ROLE;RESET ALL;DISCARD SEQUENCES;SELECT pg_catalog.pg_advisory_unlock_all();"
 )
 
 
@@ -79,7 +79,9 @@ class Belongings:
     def __init__(self, context: Context) -> None:
         self.settings: dict[str, str] = {}  # those that it has set, as last read
         self.mode = context.shared.pools.mode  # a reload leaves it the promise that it came under
-        self.bound_by = ""  # why it can never leave its backend
+        self.bound_by = (
+            "session mode" if self.mode == "session" else ""
+        )  # why it can never leave its backend
         self.left_behind = ""  # why it could not, when the server was last asked
         self.has_used = False  # it has run more than reads on its present backend
         self.has_parsed = False  # in a transaction that has otherwise only begun
@@ -90,7 +92,9 @@ class Belongings:
         self._unjudged: dict[int, Prepared] = {}  # reads that it has run, by fingerprint
         self._unjudged_bytes = 0
         self._unweighed = 0  # or _WROTE, or _RAN_ANYTHING: the database's functions decide the rest
-        self._has_marked = False  # its backend can't be made fit for another client
+        self._has_marked = (
+            self.mode == "session"
+        )  # its backend can't be made fit for another client
         self._must_ask = False  # it may have left something on the backend
         self._settings_read_at = 0  # the state's count of changes then
         self._opening = b""  # messages that bring a backend to where its transaction is
@@ -147,7 +151,7 @@ class Belongings:
             self._note_names(request, effects)
         if effects.opening is not None and request.batch.closed and request.batch.statements == 1:
             is_first = self._context.backend.status == IDLE
-            self._has_only_begun = is_first or self._opening != b""
+            self._has_only_begun = is_first or 0 < len(self._opening) < _MAX_OPENING_BYTES
             self._opening = (b"" if is_first else self._opening) + statement(effects.opening)
 
     def _note_names(self, request: Request, effects: Effects) -> None:
@@ -174,7 +178,7 @@ class Belongings:
             self._opening, self._has_only_begun, self.has_parsed = b"", False, False
 
     def would_pin(self, work: Prepared) -> Step[bool]:
-        if self.mode != "auto" or work.statement.light:
+        if work.statement.light:
             return False
         return (yield from purity.anywhere(self._context, work)) < EFFECT_FREE
 
@@ -235,15 +239,15 @@ class Belongings:
         if wanted.get("application_name", contents.application_name) != name:
             wanted = {**wanted, "application_name": name}
         self.settings = wanted
-        clearing = (COMMIT if contents.has_begun else b"") + state.prepared.adopt(
-            contents.statements
-        )
-        setting = _RESET + restoring(wanted) if needs_reset or wanted != contents.settings else b""
-        if not (clearing or setting or self._opening):
+        closing = state.prepared.adopt(contents.statements)
+        sql = b"COMMIT;" if contents.has_begun else b""
+        if needs_reset or wanted != contents.settings:
+            sql += _RESET + (restoring(wanted) if wanted else b"")
+        if not (closing or sql or self._opening):
             return None
-        return self._send(
-            [clearing + setting, self._opening] if setting else [clearing + self._opening]
-        )
+        # A Query is the cheapest way. The unnamed statement that it drops is another client's.
+        requests = [closing + messages.query(sql)] if closing or sql else []
+        return self._send([*requests, self._opening + END] if self._opening else requests)
 
     def restore_application_name(self, contents: Contents) -> Step[None] | None:
         """After a RESET, which brings back the name of the client that opened the backend."""
@@ -257,8 +261,8 @@ class Belongings:
         yield from guarded(self._context.backend, statement(sql.encode()))
 
     def _send(self, requests: list[bytes]) -> Step[str]:
-        for request in [each for each in requests if each]:
-            answer = yield from ask(self._context.backend, request + END)
+        for request in requests:
+            answer = yield from ask(self._context.backend, request)
             if answer.error is not None:
                 return self._context.decode(answer.error.get("M", b"")) or "an error"
         return ""

@@ -1,109 +1,25 @@
-"""Who has which backend, who waits for one, and which one is closed to make room.
+"""Who has which backend, and which one is closed to make room.
 
 Invariants:
 - A backend has at most one holder, and is taken from it only while that says it can move.
 - A pool that has clients keeps a backend for them, unless it can log in again by itself.
-- Long statements and pinned clients leave the last backends to short statements.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Final
 
-from pgwlm.session.link import ServerSocket
-from pgwlm.session.request import Prepared
-from pgwlm.wlm.query import Client
+from pgwlm.session.backend_line import LONG, BackendLine
+from pgwlm.session.server_connection import Keeper, ServerConnection, Tenant
 
-NO_NAMES: Final[frozenset[str]] = frozenset()
 NO_LIMIT: Final = 1 << 30
 _SMALL: Final = 8  # a pool this small shrinks only if none is larger, as it can't grow again
 _PEAK_SECONDS: Final = 60.0  # a pool's peak is remembered for one to two times this
 
 
-class Contents:
-    """What a client has left on a backend."""
-
-    def __init__(self, application_name: str) -> None:
-        self.application_name = application_name  # the one that RESET brings back there
-        self.settings: dict[str, str] = {}
-        self.statements: dict[bytes, Prepared] = {}
-        self.names = NO_NAMES  # custom parameters, whose existence no reset undoes
-        self.has_begun = False  # a transaction that has run nothing
-        self.used_by: Tenant | None = None  # it ran more than reads, so others need a reset
-
-    def define(self, names: frozenset[str]) -> None:
-        if names and names != self.names:
-            self.names |= names
-
-
-class ServerConnection:
-    """One backend of the primary. It passes what happens on its socket to its holder."""
-
-    def __init__(self, socket: ServerSocket, application_name: str) -> None:
-        self.socket = socket
-        self.pid = socket.pid
-        self.contents = Contents(application_name)
-        self.holder: Tenant | None = None
-        self.pool: Pool | None = None
-
-    def listen(self) -> None:
-        self.socket.attach(self._receive, self._set_writable, self._lost)
-
-    def _receive(self, data: bytes) -> None:
-        if self.holder is not None:
-            self.holder.receive(data)
-        elif self.pool is not None:  # a free backend speaks only to say that it is ending
-            self.pool.close(self)
-
-    def _set_writable(self, writable: bool) -> None:
-        if self.holder is not None:
-            self.holder.set_writable(writable)
-
-    def _lost(self) -> None:
-        holder = self.holder
-        if self.pool is not None:
-            self.pool.remove(self)
-        if holder is not None:
-            holder.lost()
-
-
-class Tenant:
-    """A client, as its pool sees it."""
-
-    def __init__(self, client: Client, login: str) -> None:
-        self.client = client
-        self.login = login
-        self.connection: ServerConnection | None = None
-        self.names = NO_NAMES  # the custom parameters that it has set, or is about to
-        self.pinned_by = ""  # why it can't leave its backend
-
-    def receive(self, data: bytes) -> None:
-        raise NotImplementedError
-
-    def set_writable(self, writable: bool) -> None:
-        raise NotImplementedError
-
-    def lost(self) -> None:
-        raise NotImplementedError
-
-    def can_move(self) -> bool:
-        raise NotImplementedError
-
-    def can_open(self) -> bool:
-        """Whether the proxy can log in as this client again by itself."""
-        raise NotImplementedError
-
-    def move_in(self, connection: ServerConnection) -> None:
-        raise NotImplementedError
-
-    def move_out(self) -> None:
-        raise NotImplementedError
-
-    def wake(self) -> None:
-        raise NotImplementedError
-
-
 class Pools:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
         self.all: dict[object, Pool] = {}
         self.mode = "auto"
         self.limit = NO_LIMIT
@@ -131,7 +47,7 @@ class Pools:
         pool.add(tenant.connection)
         if self.is_strict and self.size > self.limit:
             self._admitting.append(tenant)
-        pool.offer(tenant)
+        pool.offer(tenant, False)
         return pool
 
     def is_admitted(self, tenant: Tenant) -> bool:
@@ -168,7 +84,7 @@ class Pools:
         return [connection for pool in self.all.values() for connection in pool.connections]
 
 
-class Pool:
+class Pool(Keeper):
     """The backends of one login, database, startup packet and set of role defaults."""
 
     def __init__(self, pools: Pools, key: object, mode: str) -> None:
@@ -181,14 +97,14 @@ class Pool:
         self._pools = pools
         self._key = key
         self._idle: dict[ServerConnection, None] = {}  # free, or offered; the oldest first
-        self._long: set[Tenant] = set()  # they hold a backend for more than a short statement
-        self._short_line: deque[Tenant] = deque()
-        self._long_line: deque[Tenant] = deque()
+        self._warmest: ServerConnection | None = None  # the last to have run long work
+        self._line = BackendLine(pools.clock)
+        self._give = self._give_one_to
         self._peak = self._last_peak = 0
         self._peak_ends = 0.0
 
     def waiting(self) -> int:
-        return len(self._short_line) + len(self._long_line)
+        return len(self._line.waiters())
 
     def spare(self) -> int:
         busy = len(self.connections) - len(self._idle)
@@ -196,7 +112,7 @@ class Pool:
 
     def rank(self) -> tuple[int, int]:
         """Room is taken from the pool with most to spare, or else from the largest."""
-        return max(0, self.spare()), len(self.connections) - len(self._long)
+        return max(0, self.spare()), len(self.connections) - self._line.long_holders()
 
     def crowd(self) -> None:
         if not self.is_shared:
@@ -208,16 +124,20 @@ class Pool:
         connection.pool = self
         self.connections[connection] = None
         self._pools.size += 1
+        self._resized()
         if connection.holder is None:
             self._idle[connection] = None
-            self._dispatch()
+            self.dispatch()
 
     def remove(self, connection: ServerConnection) -> None:
         connection.pool = None
         del self.connections[connection]
         self._idle.pop(connection, None)
         self._pools.size -= 1
-        for tenant in [*self._short_line, *self._long_line] if not self.connections else []:
+        self._resized()
+        if connection.holder is not None:
+            self._line.release(connection.holder, False)
+        for tenant in self._line.firsts() if self.connections else self._line.waiters():
             tenant.wake()
         self._pools.make_room()
         self._pools.wake_cramped(None)
@@ -228,16 +148,16 @@ class Pool:
         self.remove(connection)
 
     def close_one(self, for_another_pool: bool, least: int) -> bool:
-        """The newest that can be spared. Unless it can log in again, it must have `least`."""
-        usable = len(self.connections) - len(self._long)
+        """The coldest that can be spared. Unless it can log in again, it must have `least`."""
+        usable = len(self.connections) - self._line.long_holders()
         if self.mode == "session":
             return False
-        if (for_another_pool and self.spare() <= 0 and self.waiting()) or not self._idle:
+        if (for_another_pool and self.spare() <= 0 and self._line.has_waiters()) or not self._idle:
             return False
         is_last = usable <= 1 or len(self.connections) < least
         if is_last and not (self.may_open and all(each.can_open() for each in self.tenants)):
             return False
-        for connection in reversed(list(self.connections)):
+        for connection in sorted(self.connections, key=lambda each: not each.is_warm)[::-1]:
             if self._is_idle(connection) and (usable <= 1 or not self._is_needed(connection)):
                 self._pools.is_mixed = True
                 self.close(connection)
@@ -261,56 +181,61 @@ class Pool:
         self.wake_first()
 
     def wake_first(self) -> None:
-        for line in (self._short_line, self._long_line):
-            if line:
-                line[0].wake()
+        for tenant in self._line.firsts():
+            tenant.wake()
 
-    def offer(self, tenant: Tenant) -> None:
+    def offer(self, tenant: Tenant, has_run: bool) -> None:
         """Its backend may be taken, for as long as it says that it can move."""
         connection, pools = tenant.connection, self._pools
-        self._long.discard(tenant)
+        self._line.release(tenant, has_run)
         if connection is not None:
             connection.contents.define(tenant.names)
             self._idle[connection] = None
+            if has_run and tenant.wants == LONG:
+                connection.is_warm, self._warmest = True, connection
         if pools.size > pools.limit:  # ahead of its own waiters, or a busy pool would never shrink
             pools.make_room()
-        self._dispatch()
+        self.dispatch()
         if pools.cramped:
             pools.wake_cramped(self)
         if pools.size < pools.limit and len(self.tenants) <= len(self.connections):
             self.is_shared = any(each.connection is None for each in self.tenants)
 
     def pin(self, tenant: Tenant) -> None:
-        self._long.add(tenant)
+        self._line.hold(tenant)
 
-    def claim(self, tenant: Tenant, is_long: bool, now: float) -> None:
+    def claim(self, tenant: Tenant, now: float) -> None:
         """It keeps its backend if it may. Otherwise it gets one now, or waits in line."""
         connection = tenant.connection
         if connection is not None:
-            self._idle.pop(connection, None)
-            fits = self._fits(connection, tenant) and (not is_long or self.has_room(tenant))
-            if fits or not tenant.can_move():
+            if not tenant.can_move() or self._may_keep(connection, tenant):
+                self._idle.pop(connection, None)
                 connection.contents.define(tenant.names)
-                self._note_use(tenant, is_long, now)
+                self._line.hold(tenant)
+                self._note_use(now)
                 return
             self._vacate(connection)
             self._idle[connection] = None
-        (self._long_line if is_long else self._short_line).append(tenant)
-        self._dispatch()
-        self._note_use(tenant, False, now)
+        self._line.join(tenant)
+        self.dispatch()
+        self._note_use(now)
+
+    def has_room(self, tenant: Tenant) -> bool:
+        is_busy = tenant.connection is not None and tenant.connection not in self._idle
+        return self._line.has_room(tenant, len(self._idle) + int(is_busy))
 
     def withdraw(self, tenant: Tenant) -> None:
-        for line in (self._short_line, self._long_line):
-            if tenant in line:
-                line.remove(tenant)
+        self._line.withdraw(tenant)
+        self.dispatch()
 
     def leave(self, tenant: Tenant) -> None:
         """Its backend stays for the others if they need it and it is fit for them."""
         connection = tenant.connection
-        self.withdraw(tenant)
+        self._line.withdraw(tenant)
+        self._line.release(tenant, False)
         self._pools.withdraw(tenant)
-        self._long.discard(tenant)
         del self.tenants[tenant]
+        self._resized()
         if connection is not None and connection.pool is self:
             if self.is_shared and tenant.can_move():
                 self._vacate(connection)
@@ -319,34 +244,38 @@ class Pool:
                 connection.holder = None
                 self.remove(connection)
         surplus = len(self.connections) - len(self.tenants)
-        for each in (
-            [each for each in self._idle if not each.holder][:surplus] if surplus > 0 else []
-        ):
+        free = [each for each in self._idle if not each.holder] if surplus > 0 else []
+        for each in free[:surplus]:
             if each.pool is self:
                 self.close(each)
-        self._dispatch()
+        self.dispatch()
         if not self.tenants:
             del self._pools.all[self._key]
             self._pools.cramped.pop(self, None)
 
-    def _dispatch(self) -> None:
-        for line in (self._long_line, self._short_line):
-            is_long = line is self._long_line
-            passed_over: list[Tenant] = []
-            while line and self._idle and (not is_long or self.has_room(line[0])):
-                tenant = line.popleft()
-                if not self._give_one_to(tenant):
-                    passed_over.append(tenant)
-                elif is_long:
-                    self._long.add(tenant)
-            if passed_over:
-                line.extendleft(reversed(passed_over))
+    def dispatch(self) -> None:
+        while self._idle and self._line.serve_next(len(self._idle), self._give):
+            pass
+
+    def _may_keep(self, connection: ServerConnection, tenant: Tenant) -> bool:
+        if not (self._fits(connection, tenant) and self.has_room(tenant)):
+            return False
+        return connection.is_warm or self._warm_one_for(tenant) is None
+
+    def _warm_one_for(self, tenant: Tenant) -> ServerConnection | None:
+        """A heavy read on a new backend first has to map all the buffers that it touches."""
+        warm = self._warmest
+        if warm is None or tenant.wants != LONG or not self.is_shared:
+            return None
+        return warm if self._is_idle(warm) and self._fits(warm, tenant) else None
 
     def _give_one_to(self, tenant: Tenant) -> bool:
         """In transaction mode the one last used, which is warm. Else the one least missed."""
         order = list(self._idle)
         if self.mode == "transaction":
             order.reverse()
+        elif (warm := self._warm_one_for(tenant)) is not None:
+            order = [warm]
         found: ServerConnection | None = None
         for connection in order:
             if not self._is_idle(connection):
@@ -363,6 +292,7 @@ class Pool:
         self._pools.is_mixed = True
         found.holder = tenant
         found.contents.define(tenant.names)
+        self._line.hold(tenant)
         tenant.move_in(found)
         return True
 
@@ -373,15 +303,8 @@ class Pool:
     def _vacate(self, connection: ServerConnection) -> None:
         holder, connection.holder = connection.holder, None
         if holder is not None:
-            self._long.discard(holder)
+            self._line.release(holder, False)
             holder.move_out()
-
-    def has_room(self, tenant: Tenant) -> bool:
-        """For one more long statement."""
-        size = len(self.connections)
-        if tenant in self._long or len(self.tenants) <= size:
-            return True
-        return len(self._long) < size - (max(1, size // 10) if size > 2 else 0)
 
     def _fits(self, connection: ServerConnection, tenant: Tenant) -> bool:
         """A client must not find a custom parameter that it has never set."""
@@ -404,9 +327,10 @@ class Pool:
         movers = [each for each in self.tenants if each is not besides and not each.pinned_by]
         return any(not any(names <= each.names for names in others) for each in movers)
 
-    def _note_use(self, tenant: Tenant, is_long: bool, now: float) -> None:
-        if is_long:
-            self._long.add(tenant)
+    def _resized(self) -> None:
+        self._line.resize(len(self.connections), len(self.tenants))
+
+    def _note_use(self, now: float) -> None:
         if now >= self._peak_ends:
             self._last_peak, self._peak, self._peak_ends = self._peak, 0, now + _PEAK_SECONDS
         self._peak = max(self._peak, len(self.connections) - len(self._idle))

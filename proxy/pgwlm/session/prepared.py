@@ -100,10 +100,10 @@ class PreparedStatements:
         return self._carried.get(name)
 
     def undescribed(self) -> list[bytes]:
-        """The unnamed statement is left out once it has run, as drivers then parse it again."""
+        """The unnamed statement is left out if it has run just once, as drivers parse it again."""
         unnamed = self._carried.get(b"")
         names = list(self._undescribed)
-        if unnamed is not None and not unnamed.was_bound and unnamed.description is None:
+        if unnamed is not None and unnamed.binds != 1 and unnamed.description is None:
             names.append(b"")
         return names
 
@@ -151,7 +151,7 @@ class PreparedStatements:
 
     def bind(self, portal: bytes, name: bytes) -> Prepared:
         prepared = self.statement(name)
-        prepared.was_bound = True
+        prepared.binds += 1
         if portal:
             self._portals[portal] = prepared
         else:

@@ -21,7 +21,7 @@ class Prepared:
         self.version = version  # of the session's state when it came
         self.parameters = _NONE  # those that the server reported then, if it was in a Parse
         self.description: bytes | None = None  # the replies to a Describe; empty if that failed
-        self.was_bound = False
+        self.binds = 0
 
     def server_text(self) -> bytes:
         return self.statement.rewritten or self.text

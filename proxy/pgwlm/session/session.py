@@ -14,7 +14,7 @@ from pgwlm.session.backend import CLOSED, COPY_IN, Backend
 from pgwlm.session.frontend import Frontend
 from pgwlm.session.gate import NOT_WANTED, Gate
 from pgwlm.session.link import Link, ServerSocket
-from pgwlm.session.pools import ServerConnection
+from pgwlm.session.server_connection import ServerConnection
 from pgwlm.session.shared import Shared
 from pgwlm.session.state import SessionState
 from pgwlm.session.steps import labels

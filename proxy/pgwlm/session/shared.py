@@ -37,7 +37,7 @@ class Shared:
         self.cache = ResultCache()
         self.detours = False  # whether a replica or the cache may answer anything
         self.limits_results = False  # whether any rule aborts a result for its size
-        self.pools = Pools()
+        self.pools = Pools(clock)
         self.woken = Woken()
         self._cached_under: tuple[int, object] = (0, None)
         self._purities: dict[str, dict[int, int]] = {}  # by name scope, then fingerprint

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Final
 
 from pgwlm.session import backend as backends
+from pgwlm.session.backend_line import BEGINS, LONG, NO_WORK
 from pgwlm.session.belongings import Belongings
 from pgwlm.session.link import ServerSocket
-from pgwlm.session.pools import Pool, ServerConnection, Tenant
+from pgwlm.session.pools import Pool
 from pgwlm.session.request import Batch, Request
+from pgwlm.session.server_connection import ServerConnection, Tenant
 from pgwlm.session.steps import labels
 from pgwlm.session.steps.asking import Context
 from pgwlm.session.waiting import EVENT, Step
@@ -19,6 +21,7 @@ from pgwlm.wlm.query import DISCONNECTED, REFUSED, Query, Verdict
 log: Final = logging.getLogger(__name__)
 
 _BEGUN_SECONDS: Final = 0.02  # a statement usually follows its BEGIN within this
+_LOOK_SECONDS: Final = 1.0  # a timer can't be taken back, so long ones would pile up
 _HINT: Final = "Close idle connections, or raise pool_size or the server's max_connections."
 
 
@@ -33,6 +36,7 @@ class Tenancy(Tenant):
         self._backend = context.backend
         self._belongings = Belongings(context)
         self._startup = startup
+        self._can_open = context.waker.link.can_open_backends()
         self._defaults: list[bytes] = []
         self._resting = False
         self._is_new = False  # its backend has yet to be given its state
@@ -54,7 +58,7 @@ class Tenancy(Tenant):
         return self._resting and backend.state == backends.IDLE and not backend.is_occupied()
 
     def can_open(self) -> bool:
-        return self._context.waker.link.can_open_backends()
+        return self._can_open
 
     def move_in(self, connection: ServerConnection) -> None:
         self.connection, self._is_new, self._resting = connection, True, False
@@ -72,6 +76,9 @@ class Tenancy(Tenant):
 
     def wake(self) -> None:
         self._context.waker.soon()
+
+    def wake_within(self, seconds: float) -> None:
+        self._context.waker.within(seconds)
 
     # What the session calls.
 
@@ -104,15 +111,22 @@ class Tenancy(Tenant):
     ) -> Step[None]:
         """Until it has a backend with its state, has failed, or is no longer `wanted`."""
         work = None if request is None or query is None else request.work
-        is_long = query is not None and not self._context.manager.is_short(query)
-        if self._belongings.settings or (request is not None and request.batch.effects is not None):
+        effects = None if request is None else request.batch.effects
+        kind = BEGINS if effects is not None and effects.begins else NO_WORK
+        if query is not None:
+            kind = query.statement.fingerprint if self._context.manager.is_short(query) else LONG
+        if self._belongings.settings or effects is not None:
             self.names = self._belongings.names_after(request)
         could_move = self._resting
-        yield from self._claim(is_long, wanted)
-        may_ask = could_move and not is_long and self._is_ready() and wanted()
-        if work is not None and may_ask and (yield from self._belongings.would_pin(work)):
-            self._resting = True
-            yield from self._claim(True, wanted)
+        if could_move or kind == LONG or self.wants == BEGINS or self.wants == NO_WORK:
+            self.wants = kind  # a transaction keeps that of its first statement
+        yield from self._claim(wanted)
+        may_ask = could_move and kind != LONG and self._belongings.mode == "auto"
+        if work is None or not (may_ask and self._is_ready() and wanted()):
+            return
+        if (yield from self._belongings.would_pin(work)):
+            self._resting, self.wants = True, LONG
+            yield from self._claim(wanted)
 
     def claim_at_once(self, request: Request | None, query: Query | None) -> Step[bool]:
         """For a query that is in line or has its slot. Returns whether it has a backend."""
@@ -145,6 +159,7 @@ class Tenancy(Tenant):
             return belongings.find_out() if backend.status == IDLE else belongings.begin_again()
         self.pinned_by = belongings.pinned_by()
         if self.pinned_by:
+            self.wants = LONG
             pool.pin(self)
         elif (
             backend.status == IDLE
@@ -154,7 +169,7 @@ class Tenancy(Tenant):
             if belongings.settings or self.names:
                 self.names = belongings.names_after(None)
             self._resting = True
-            pool.offer(self)
+            pool.offer(self, not waits_for_slot)
         else:
             context.waker.within(_BEGUN_SECONDS)
         return None
@@ -181,16 +196,16 @@ class Tenancy(Tenant):
     def _is_ready(self) -> bool:
         return self.connection is not None and self.failure is None
 
-    def _claim(self, is_long: bool, wanted: Callable[[], bool]) -> Step[None]:
+    def _claim(self, wanted: Callable[[], bool]) -> Step[None]:
         context, pool = self._context, self.pool
         assert pool is not None
-        if is_long and not pool.has_room(self):  # it must leave its backend, if it can
-            names = self.names
+        if not (self._resting or pool.has_room(self)):  # it must leave its backend, if it can
+            names, wants = self.names, self.wants
             while (resting := self.rest(True)) is not None:
                 yield from resting
-            self.names = names
+            self.names, self.wants = names, wants
         began = context.clock()
-        pool.claim(self, is_long, began)
+        pool.claim(self, began)
         if not self._is_ready():
             yield from self._wait(pool, began, wanted)
             context.shared.pools.wait_seconds += context.clock() - began
@@ -213,11 +228,11 @@ class Tenancy(Tenant):
         context = self._context
         seconds = context.manager.settings.login_timeout
         while self.connection is None and wanted():
-            if self.can_open() and pool.begin_opening():
+            if self._can_open and pool.begin_opening():
                 context.waker.link.open_backend(
                     labels.AT_OPENING, lambda socket, row: self._opened(pool, socket, row)
                 )
-            elif not (pool.connections or pool.is_opening or (pool.may_open and self.can_open())):
+            elif not (pool.connections or pool.is_opening or (pool.may_open and self._can_open)):
                 self._fail(
                     "every backend that this client shared has ended; connect again", "57P01"
                 )
@@ -225,7 +240,9 @@ class Tenancy(Tenant):
                 self._fail(
                     f"sorry, too many clients already: no backend came free in {seconds:g} s"
                 )
-            yield max(0.001, began + seconds - context.clock())
+            yield min(_LOOK_SECONDS, max(0.001, began + seconds - context.clock()))
+            if self.connection is None:
+                pool.dispatch()
 
     def _opened(self, pool: Pool, socket: ServerSocket | None, row: list[bytes]) -> None:
         """`row` is the answer to `labels.AT_OPENING`."""

@@ -189,6 +189,8 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
       FROM pg_catalog.pg_proc WHERE oid = id)
     WHEN kind = ANY ('{{view,check}}') THEN (
       SELECT CASE
+        -- It calls set_config, which the statement's own words don't show.
+        WHEN pg_catalog.strpos(tree, ':funcid 2078 ') > 0 THEN {USER_FUNCTION}
         WHEN pg_catalog.strpos(tree, 'ROWMARKCLAUSE') > 0 THEN {IMPURE}
         -- The last is text read as a time at each run, as in 'now'::text::date.
         WHEN tree ~ 'SQLVALUEFUNCTION|TABLESAMPLECLAUSE|type ({_UNPORTABLE_TYPES}) '

@@ -1,5 +1,7 @@
 """Who has which backend, and which client a signal reaches, once backends are shared."""
 
+import pytest
+
 from tests.harness.wire import SYNC, bind, execute, parse
 from tests.unit.conversation import World
 
@@ -94,3 +96,53 @@ def test_a_signal_follows_the_client_and_is_refused_where_its_pid_could_mean_two
     assert moved.read() == "T E:57014 Z:I"
     caller.send(f"SELECT pg_terminate_backend({moved.socket.pid})")
     assert (moved.read(), first.send(READ), second.send(READ)) == ("E:57P01", *["T C Z:I"] * 2)
+
+
+@pytest.mark.parametrize("opening", [(), ("BEGIN",)])
+def test_a_crowd_of_short_reads_that_block_leaves_a_backend_for_other_statements(start, opening):
+    world, other = start(pooled(10))
+    crowd = [world.connect() for _ in range(15)]
+    assert other.send("SELECT locked FROM t") == "T C Z:I"
+    world.server.holds.add("locked")
+    for each in crowd:
+        each.send(*opening, "SELECT locked FROM t")
+    world.wait(0.2)
+    assert other.send(*opening, READ).endswith("T C Z:T" if opening else "T C Z:I")
+    other.send("COMMIT")
+    world.release()
+    for each in crowd:
+        each.send("COMMIT")
+    world.wait(0.2)
+    assert sum(socket.backend.ran.count("SELECT locked FROM t") for socket in world.sockets) == 16
+
+
+def test_a_busy_pool_does_not_move_transactions_between_their_begin_and_their_first_write(start):
+    world, first = start(pooled(4))
+    clients = [first, *(world.connect() for _ in range(11))]
+    for each in clients[:3]:
+        each.send("BEGIN", f"INSERT INTO t VALUES ({each.socket.pid})")
+    first.send("COMMIT")
+    before = world.shared.pools.handovers
+    for each in clients[3:]:
+        each.send("BEGIN", f"INSERT INTO t VALUES ({each.socket.pid})")
+    for each in clients[1:]:
+        assert each.send("COMMIT").endswith("Z:I")
+    assert world.shared.pools.handovers - before <= len(clients[3:])
+    begins = sum(socket.backend.log.count("BEGIN") for socket in world.sockets)
+    assert begins == len(clients)
+
+
+def test_a_client_that_keeps_repeating_its_begin_is_not_remembered_without_end(start):
+    world, client = start(pooled(1))
+    other = world.connect()
+    client.send(*["BEGIN"] * 100)
+    assert other.send(READ) == ""
+    world.wait(0.1)
+    assert (other.read(), client.send("COMMIT"), other.read()) == ("", "C Z:I", "T C Z:I")
+
+
+def test_in_a_crowded_pool_heavy_statements_take_the_backend_that_has_run_one_before(start):
+    world, first = start(pooled(4, "transaction"))
+    for each in [first, *(world.connect() for _ in range(4))]:
+        each.send(f"INSERT INTO t VALUES ({each.socket.pid})")
+    assert [len(socket.backend.ran) > 0 for socket in world.sockets].count(True) == 1

@@ -179,9 +179,9 @@ def reads_committed(context: Context, batch: Batch) -> Step[bool]:
 
 
 def restoring(settings: dict[str, str]) -> bytes:
-    """Statements that give a backend these settings. The role comes last, as it may lack rights."""
+    """SQL that gives a backend these settings. The role comes last, as it may lack rights."""
     ordered = {name: settings[name] for name in sorted(settings, key=lambda name: name == "role")}
-    return statement(_RESTORE % json.dumps(ordered).encode().hex().encode())
+    return _RESTORE % json.dumps(ordered).encode().hex().encode()
 
 
 def _may_take_snapshot(context: Context, batch: Batch) -> Step[bool]:

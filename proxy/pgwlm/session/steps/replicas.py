@@ -111,7 +111,7 @@ class Replicas:
         scheduler, home, client = self._context.manager.scheduler, query.home, self._eligibility
         budget = scheduler.grants.budget(home, query)
         wanted = {**client.settings, **home.settings_for(budget), "role": client.role}
-        sql = _AS_THE_LOGIN + restoring(wanted)
+        sql = _AS_THE_LOGIN + statement(restoring(wanted))
         differs = self._set_up.pop(url, None) != sql
         if differs and (yield from _ask(backend, query, sql)) is None:
             return False

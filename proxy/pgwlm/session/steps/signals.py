@@ -10,8 +10,8 @@ import json
 import re
 from typing import Final
 
-from pgwlm.session.pools import Tenant
 from pgwlm.session.request import Batch
+from pgwlm.session.server_connection import Tenant
 from pgwlm.session.steps.asking import Context, guarded, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.quoting import literal
