@@ -38,6 +38,7 @@ _PLAIN_BYTES: Final = 64
 _NEWLINE: Final = 10
 _SPACE: Final = 32
 _DOLLAR: Final = 36
+_EQUALS: Final = 61
 
 _CLIENT_ONLY_ENCODINGS: Final = {
     "BIG5": DOUBLE_BYTE,
@@ -178,7 +179,7 @@ class Tokens:
         while end < len(lowered) and not self.unreadable:
             before = end
             start, end = _plain_token(lowered, end)
-            group = _WORD
+            group = _NUMBER if start < end and 48 <= lowered[start] <= 57 else _WORD
             if start == end:
                 match = match_at(folded, start)
                 if match is None:
@@ -256,7 +257,7 @@ class Tokens:
 
 
 def _plain_token(text: bytes, at: int) -> tuple[int, int]:
-    """The span of the next token if it is a short ASCII word or a separator, else an empty one.
+    """The span of the next token if it is a short ASCII word, integer or separator, else empty.
 
     Most tokens are, and compiled this finds them faster than the pattern does. A lone letter
     is left to the pattern, since it may be a string's prefix.
@@ -266,10 +267,17 @@ def _plain_token(text: bytes, at: int) -> tuple[int, int]:
         at += 1
     if at < last and text[at] in (40, 41, 44, 59):  # ( ) , ;
         return at, at + 1
+    if at + 1 < last and text[at] == _EQUALS and text[at + 1] == _SPACE:
+        return at, at + 1
     end = at
+    while end < last and 48 <= text[end] <= 57:
+        end += 1
+    if end > at:  # before a comma it may begin a list
+        ends = end == len(text) or text[end] in (_SPACE, _NEWLINE, 41, 59)
+        return at, (end if ends else at)
     while end < last:
         byte = text[end]
-        if not (97 <= byte <= 122 or byte == 95 or (48 <= byte <= 57 and end > at)):
+        if not (97 <= byte <= 122 or byte == 95 or 48 <= byte <= 57):
             return at, (end if end - at > 1 and byte < 128 and byte != _DOLLAR else at)
         end += 1
     return at, at
