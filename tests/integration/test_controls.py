@@ -10,7 +10,7 @@ import pytest
 
 from pgwlm.cli.sandbox.cluster import connection_url
 from pgwlm.sql.classify import classify
-from tests.harness import CONTROL_ROLE, PASSWORD, background, wait_until
+from tests.harness import CONTROL_ROLE, PASSWORD, background, wait_until, wire
 from tests.harness.policy import rule
 from tests.harness.programs import run_pgwlm
 from tests.integration.monitoring import firings, watched
@@ -58,6 +58,9 @@ def test_a_block_stops_what_runs_and_refuses_the_rest_until_it_is_lifted(db, pro
     locker.rollback()
     error = refused(alice, "/* chart 7 */ select COUNT(*) from t where n > 99")
     assert error.message_hint == "Being fixed." and FINGERPRINT in error.message_detail
+    insert, chart = wire.extended("INSERT INTO t VALUES (1)"), wire.extended(CHART)
+    for pipeline in (insert + chart, chart + insert, chart * 3):
+        assert FINGERPRINT in p.wire().exchange(pipeline + wire.SYNC).error["D"]
     assert alice.execute("SELECT count(*) FROM t").fetchone() == (0,)
     assert p.reload(watched() + "user_concurrency = 3") and is_blocked(alice)
 

@@ -45,6 +45,9 @@ def test_a_cartesian_join_is_refused_before_anything_of_it_runs(db, proxy, big):
     client.query("BEGIN")
     assert client.query(f"SET LOCAL work_mem = '9MB'; {JOIN}").sqlstate == "57014"
     client.query("ROLLBACK")
+    client.query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    assert client.query(f"{JOIN} LIMIT 4000000").sqlstate == "57014"
+    client.query("ROLLBACK")
     assert db.value("SELECT count(*) FROM t") == 0
     assert client.query(f"EXPLAIN {JOIN}").error is None
     assert len(client.query(f"SET search_path = small; {JOIN}").rows) == 1
@@ -59,6 +62,8 @@ def test_estimating_the_parts_of_a_string_changes_nothing_for_the_client(db, pro
         "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM big",
         "SET nonsense = 1; SELECT count(*) FROM big",
         "ROLLBACK",
+        "BEGIN; SELECT 1; COMMIT; BEGIN",
+        "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; SELECT count(*) FROM big; COMMIT",
         "CREATE TEMP SEQUENCE s; COPY (SELECT nextval('s') FROM small.big) TO STDOUT",
         "COPY (SELECT nextval('s') FROM small.big) TO STDOUT",
     ]

@@ -11,6 +11,7 @@ from typing import Final
 from pgwlm.session.backend import Backend
 from pgwlm.session.request import Request
 from pgwlm.session.steps.asking import Context
+from pgwlm.sql.command import EXPLAINABLE
 from pgwlm.sql.statement import EFFECT_FREE, PLAIN
 from pgwlm.wire import messages
 from pgwlm.wire.messages import (
@@ -238,6 +239,12 @@ class Attempt:
             self._context.frontend.outbox.say(b"".join(self._withheld))
         self._withheld = None
 
+    def _string_took_snapshot(self) -> bool:
+        """As `BEGIN; SELECT 1` does. Its kind is that of the first statement that needs a slot."""
+        statement = self.query.statement
+        has_run = self.request.batch.simple and self._outcome == COMPLETED
+        return has_run and statement.kind in EXPLAINABLE and not statement.ends_transaction
+
     def set_down(self, in_transaction: bool, now: float) -> None:
         """The backend has stopped working on the query: finish it, or park it with its cursor."""
         context, query, name = self._context, self.query, self._cursor
@@ -247,7 +254,7 @@ class Attempt:
         harmless = not state.has_written if query.run.supervised else query.purity >= EFFECT_FREE
         if context.shared.detours and (writes or not harmless):
             state.may_have_written(now)
-        if in_transaction and statement.explainable:
+        if in_transaction and (statement.explainable or self._string_took_snapshot()):
             state.took_snapshot()
         stays_open = (
             self._outcome == COMPLETED

@@ -5,6 +5,7 @@ from typing import Final
 from pgwlm.policy.durations import duration
 from pgwlm.policy.model import Rule
 from pgwlm.policy.settings import Settings
+from pgwlm.sql.classify import classify
 from pgwlm.sql.statement import USER_FUNCTION
 from pgwlm.wire.messages import QUERY_CANCELED
 from pgwlm.wlm.admission.eviction import restart
@@ -79,7 +80,12 @@ class Enforcer:
     def apply_block(self, query: Query, now: float) -> None:
         """If its fingerprint is blocked, that becomes its verdict."""
         statement = query.statement
-        hint = self.blocks.get(statement.fingerprint)
+        fingerprint = statement.fingerprint
+        if statement.count > 1 and fingerprint not in self.blocks:  # it may be a pipeline's
+            texts = [query.text, *query.client.owner.later_statements()]
+            parts = [classify(text).fingerprint for text in texts]
+            fingerprint = next((each for each in parts if each in self.blocks), fingerprint)
+        hint = self.blocks.get(fingerprint)
         if hint is None or query.stopping or _BLOCKED in query.fired or not statement.needs_slot:
             return
         event = RuleEvent(query, BLOCK_RULE, {}, query.home.observe, now)
@@ -91,7 +97,7 @@ class Enforcer:
                 f"Query ({self._journal.number(query)}) {'cancelled' if running else 'refused'}"
                 " by WLM: an operator has blocked this statement."
             )
-            detail = f"Its fingerprint is {statement.fingerprint}."
+            detail = f"Its fingerprint is {fingerprint}."
             outcome = ABORTED if running else REFUSED
             query.set_verdict(Verdict(outcome, QUERY_CANCELED, message, detail, hint, BLOCK_RULE))
         if running and not event.observed:
