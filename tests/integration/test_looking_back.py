@@ -18,11 +18,12 @@ def api(proxy, path):
 
 
 def command(db, *arguments):
-    done = run_pgwlm(*arguments, "--upstream", db.url(CONTROL_ROLE), check=True)
+    done = run_pgwlm(*arguments, "--upstream", db.url("dba"), check=True)
     return " ".join(done.stdout.split())
 
 
 def test_an_idle_direct_transaction_is_named_afterwards(proxy, db):
+    db.role("dba", "pg_monitor")
     db.install()
     p = proxy(POLICY)
     pid = block_dashboards(p, db)

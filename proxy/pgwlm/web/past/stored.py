@@ -85,7 +85,7 @@ _EVENTS: Final = """
            (SELECT coalesce(jsonb_agg(log ORDER BY fired_at), '[]')
             FROM wlm.rule_log log WHERE query = $1) AS rules"""
 _MISSING: Final = """
-    SELECT (SELECT coalesce(sum(lost), 0)::int8 FROM wlm.gap_log
+    SELECT (SELECT coalesce(sum(lost), 0)::int8 FROM wlm.svv_wlm_history_gaps
             WHERE ended_at >= $1 AND started_at < $2) AS lost,
            (SELECT role_set IS NULL AND NOT EXISTS (
                 SELECT FROM wlm.queue_totals WHERE minute = date_trunc('minute', ended_at))
