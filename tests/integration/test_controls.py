@@ -77,6 +77,14 @@ def test_the_commands_find_the_proxy_alike(tmp_path, arguments):
     assert "gone.toml" in run_pgwlm(*arguments, "--config", tmp_path / "gone.toml").stderr
 
 
+def test_renaming_a_paused_queue_is_warned_of(proxy):
+    p = proxy(watched(), env=TOKEN)
+    assert post(p, "/api/queues/q/pause")[0] == 200
+    assert p.reload(watched() + "user_concurrency = 3") and "no effect" not in p.log()
+    assert p.reload(watched().replace('"q"', '"new"'))
+    assert 'WARNING Queue "q" is paused, which now has no effect' in p.log()
+
+
 def test_changes_reach_the_fleet_and_outlast_reloads_and_restarts(db, proxy, table):
     db.install()
     first, second = (proxy(watched(), "--fleet", "f", env=TOKEN) for _ in range(2))

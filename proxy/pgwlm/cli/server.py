@@ -33,6 +33,7 @@ from pgwlm.web.fleet_figures import add_fleet_metrics
 from pgwlm.web.pool_figures import add_pool_metrics
 from pgwlm.web.server import WebServer
 from pgwlm.wlm.manager import WorkloadManager
+from pgwlm.wlm.queues.changes import BLOCK
 
 log = logging.getLogger(__name__)
 
@@ -193,6 +194,13 @@ class Server:
         log.info("queues: %s", ", ".join(queue.name for queue in policy.queues))
         for change in list(self._manager.changes.current.values())[:MAX_ANNOUNCED]:
             log.info("%s", change.in_words())
+        for change in self._manager.changes.current.values():
+            if change.kind != BLOCK and change.target not in self._manager.queues:
+                log.warning(
+                    "%s, which now has no effect: the policy has no queue of that name. If you"
+                    " renamed the queue, make the change again under its new name",
+                    change.summary(),
+                )
         log.info("listening on %s", self._listener.address.netloc())
 
     async def _reload(self) -> None:
