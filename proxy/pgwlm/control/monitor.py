@@ -339,8 +339,8 @@ class Monitor:
 
 def _complaint(cause: str) -> str:
     return (
-        f"no control connection: {cause}. Clients carry on, with slots and time and row rules in"
-        " force; trying again."
+        f"no control connection: {cause}. pgwlm keeps trying. While the server is down, logins"
+        " fail. Otherwise clients carry on, with slots and the rules on time and rows in force."
     )
 
 

@@ -7,6 +7,7 @@ from typing import Final, NamedTuple, Self
 
 import asyncpg
 
+from pgwlm.control.advice import install_advice
 from pgwlm.control.connect import connect
 from pgwlm.control.fleet.notice import Notice, decode
 from pgwlm.control.store import schema
@@ -48,7 +49,8 @@ async def open_checked(url: str) -> asyncpg.Connection:
     try:
         if await connection.fetchval("SELECT pg_is_in_recovery()"):
             raise NotInstalledError(
-                "a fleet needs a primary as its upstream, and this is a standby"
+                "a fleet needs a primary as its upstream, and this is a standby. Name the primary"
+                " in --upstream, or leave out --fleet"
             )
         version = await schema.installed_version(connection)
         if version >= schema.VERSION and await connection.fetchval(_MAY_JOIN):
@@ -56,9 +58,9 @@ async def open_checked(url: str) -> asyncpg.Connection:
         database = await connection.fetchval("SELECT current_database()")
         state = "out of date" if version else "missing"
         state = "closed to the control role" if version >= schema.VERSION else state
+        fix = await install_advice(connection, url)
         raise NotInstalledError(
-            f'a fleet needs schema wlm, which is {state} in database "{database}".'
-            " Run: pgwlm install --upstream ADMIN_URL --control-role ROLE"
+            f'a fleet needs schema wlm, which is {state} in database "{database}". {fix}'
         )
     except BaseException:
         connection.terminate()
