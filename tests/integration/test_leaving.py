@@ -1,9 +1,11 @@
 """Clients that leave: their work stops only where no effect can be lost."""
 
+import signal
 import socket
 import struct
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.harness import background, wait_until, wire
@@ -123,6 +125,25 @@ def test_a_write_whose_client_gave_up_waiting_never_runs(proxy, gate, table):
     held.result()
     p.wait_for_metric("pgwlm_queries_total", len(ways), outcome="disconnected")
     assert (table(), p.settled_log().count("its client gave up waiting")) == (0, len(ways))
+
+
+@pytest.mark.parametrize("way", ["close", "reset"])
+def test_nor_does_it_run_if_its_slot_comes_free_in_the_same_instant(db, proxy, gate, table, way):
+    p = proxy(ONE_SLOT)
+    held, client = gate.hold(p.connect()), p.wire()
+    client.send(wire.query(INSERT))
+    client.read_until("N")
+    p.signal(signal.SIGSTOP)
+    try:
+        wait_until(lambda: psutil.Process(p.pid).status() == psutil.STATUS_STOPPED)
+        leave(client, way)
+        gate.open()
+        wait_until(lambda: not db.active(gate.sql))
+    finally:
+        p.signal(signal.SIGCONT)
+    held.result()
+    p.wait_for_metric("pgwlm_connections", 1)
+    assert (table(), p.settled_log().count("its client gave up waiting")) == (0, 1)
 
 
 @pytest.mark.parametrize("must_wait", [False, True])

@@ -199,7 +199,8 @@ class Channel(asyncio.Protocol):
         return not self.transport.is_closing() and self._polls(_FINISHED)
 
     def kernel_has_input(self) -> bool:
-        return not self.transport.is_closing() and self._polls(select.POLLIN)
+        # The loop reads a reset one turn before it reports it, and the transport closes at once.
+        return self.transport.is_closing() or self._polls(select.POLLIN)
 
     def _polls(self, events: int) -> bool:
         poller = select.poll()
