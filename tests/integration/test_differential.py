@@ -138,11 +138,19 @@ def copy_in(chance):
     return [wire.extended(sql), wire.SYNC, *data, end, wire.SYNC]
 
 
-def conversation(seed, halting):
+def synced(unit):
+    """With a Sync before each Query or FunctionCall that would be in mid-batch."""
+    first, *rest = unit
+    return [first, *(wire.SYNC + each if each[:1] in b"QF" else each for each in rest)]
+
+
+def conversation(seed, halting, version):
     """Pieces to send, each with the pause that follows it."""
     chance = random.Random(seed)
     units = chance.choices([simple, ordinary, arbitrary, copy_in], [4, 4, 2, 1], k=12)
     made = [unit(chance) for unit in units]
+    if version >= 18:  # there, an Execute before such a message makes a later one fail with XX000
+        made = list(map(synced, made))
     messages = [message for unit in made for message in unit]
     messages += map(wire.query, ["ROLLBACK", "SELECT n FROM t ORDER BY n", f"SELECT '{END}'"])
     data = b"".join(messages)
@@ -157,7 +165,7 @@ def conversation(seed, halting):
 def transcript(db, endpoint, seed, halting=False):
     db.execute("TRUNCATE t; ALTER SEQUENCE s RESTART")
     client = endpoint.wire()
-    for piece, pause in conversation(seed, halting):
+    for piece, pause in conversation(seed, halting, db.cluster.version):
         client.send(piece)
         time.sleep(pause)  # to vary how the bytes arrive; no outcome depends on it
     replies = client.read_until()
