@@ -241,7 +241,7 @@ class Tenancy(Tenant):
                     f"sorry, too many clients already: no backend came free in {seconds:g} s"
                 )
             yield min(_LOOK_SECONDS, max(0.001, began + seconds - context.clock()))
-            if self.connection is None:
+            if not self._is_ready():  # a BEGIN may have waited long enough
                 pool.dispatch()
 
     def _opened(self, pool: Pool, socket: ServerSocket | None, row: list[bytes]) -> None:
