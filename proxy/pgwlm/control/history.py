@@ -18,6 +18,7 @@ from pgwlm.wlm.queues.selectors import MAX_MATCHED_TEXT
 from pgwlm.wlm.tuning.history import History, Record, Sender, in_order
 
 MAX_STATEMENTS: Final = 5_000_000
+ONE_CORE: Final = "SET LOCAL max_parallel_workers_per_gather = 0"  # the others are the clients'
 _ROWS_AT_A_TIME: Final = 10_000
 _TIMEOUT: Final = 600.0
 _OUTCOMES: Final = {name: number for number, name in enumerate(OUTCOMES)}
@@ -81,6 +82,7 @@ async def read_history(url: str, wanted: Wanted, progress: Callable[[int, int], 
     connection = await connect(url, "pgwlm simulate")
     try:
         async with connection.transaction(isolation="repeatable_read", readonly=True):
+            await connection.execute(ONE_CORE)
             return await _read(connection, wanted, progress)
     finally:
         connection.terminate()

@@ -9,14 +9,14 @@ from typing import Final
 import asyncpg
 
 from pgwlm.control.connect import connect
-from pgwlm.control.history import require_history
+from pgwlm.control.history import ONE_CORE, require_history
 from pgwlm.web.findings import Json
 from pgwlm.web.past.source import MOST_COSTS, MOST_DELAYS, MOST_MINUTES, MOST_RULES, Period
 
 _TIMEOUT: Final = 60.0
 _SET_UP: Final = f"""
     SET LOCAL statement_timeout = '{_TIMEOUT:g}s'; SET LOCAL work_mem = '32MB';
-    SET LOCAL plan_cache_mode = force_custom_plan"""
+    SET LOCAL plan_cache_mode = force_custom_plan; {ONE_CORE}"""
 _IN_PERIOD: Final = "minute >= $1 AND minute < $2"
 _NARROWED: Final = f"""
     FROM wlm.fingerprint_totals
