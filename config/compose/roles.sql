@@ -1,7 +1,7 @@
 -- Run once, when the PostgreSQL container creates its data directory.
-\getenv app_password APP_PASSWORD
-\getenv control_password CONTROL_PASSWORD
-\getenv replication_password REPLICATION_PASSWORD
+\set app_password `printenv APP_PASSWORD`
+\set control_password `printenv CONTROL_PASSWORD`
+\set replication_password `printenv REPLICATION_PASSWORD`
 
 CREATE ROLE app LOGIN PASSWORD :'app_password';
 ALTER DATABASE app OWNER TO app;

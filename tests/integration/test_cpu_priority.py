@@ -23,7 +23,10 @@ query_concurrency = 2
 BY_DEFAULT = {"PGWLM_CPU_PRIORITY": ""}
 CAP_SYS_NICE = 1 << 23
 CAPABILITIES = int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16)
-privileged = pytest.mark.skipif(not CAPABILITIES & CAP_SYS_NICE, reason="needs CAP_SYS_NICE")
+privileged = pytest.mark.skipif(
+    not CAPABILITIES & CAP_SYS_NICE or os.getpriority(os.PRIO_PROCESS, 0) > 0,
+    reason="needs CAP_SYS_NICE, and a server that is not niced already",
+)
 
 
 def niceness(pid):

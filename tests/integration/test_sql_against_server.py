@@ -113,7 +113,7 @@ def test_what_clients_ask_of_the_catalog_is_light(db):
         create type mood as enum ('a');
         create table t (id serial primary key, m mood[], up int references t check (up > 0));
         create view v as table t;
-        create publication everything for table t (id);
+        create publication everything for table t;
         create policy mine on t using (true);
         alter database test set log_statement = 'all';
     """)
