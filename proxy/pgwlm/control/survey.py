@@ -13,7 +13,7 @@ from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.control.store.changes import read_changes
 from pgwlm.control.store.harm import neighbours
 from pgwlm.policy.model import Policy
-from pgwlm.wlm.queues.changes import Change
+from pgwlm.wlm.queues.changes import Change, Changes
 from pgwlm.wlm.queues.selectors import Names
 
 
@@ -25,7 +25,8 @@ class Survey:
     sources: dict[str, str]
     problems: list[str]
     warnings: list[str]
-    changes: list[Change]
+    changes: Changes
+    policy: Policy  # with the stored service classes
 
 
 async def survey(
@@ -38,21 +39,26 @@ async def survey(
         host = await access.processes.read_host(channel) if access.processes else Host()
         roles = await RoleWatcher(facts.version).changes(channel) or {}
         harms = (await neighbours(channel.fetch)).harms()
-        changes: list[Change] = []
+        stored: list[Change] = []
         with suppress(asyncpg.UndefinedTableError, asyncpg.InsufficientPrivilegeError):
-            changes = await read_changes(channel.fetch, fleet)
+            stored = await read_changes(channel.fetch, fleet)
     finally:
         channel.close()
-    sources = metric_sources(access)
-    warnings = missing_privileges(facts) + dead_rules(policy, sources, guards=False)
+    sources, changes = metric_sources(access), Changes()
+    changes.take_stored(stored)
+    whole = changes.lay_over(policy)
+    warnings = [each for each in whole.warnings if each not in policy.warnings]
+    warnings += [changes.current[key].summary() + changes.caveat(key) for key in changes.problems]
+    warnings += missing_privileges(facts) + dead_rules(whole, sources, guards=False)
     warnings += [SHORT_OF_MEMORY] if host.memory_pressure else []
     return Survey(
         facts.version,
         *facts.size(cores, host.cores),
         sources,
         dead_rules(policy, sources, guards=True),
-        harms + warnings + missing_groups(policy, frozenset(roles)),
+        harms + warnings + missing_groups(whole, frozenset(roles)),
         changes,
+        whole,
     )
 
 

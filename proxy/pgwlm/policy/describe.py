@@ -9,7 +9,9 @@ from pgwlm.policy.model import Policy
 def describe(policy: Policy) -> dict[str, Any]:
     """Keys and units are the model's: seconds, bytes, and Redshift's units in predicates."""
     described: dict[str, Any] = _plain(asdict(policy))
+    del described["basis"]
     for queue in described["queues"]:
+        del queue["cache_zeros"]
         queue["selectors"] = [
             {key: wanted for key, wanted in selector.items() if wanted}
             for selector in queue["selectors"]

@@ -78,7 +78,7 @@ def _refuse_misplaced_keys(top: Table, queues: list[Table]) -> None:
 
 def _read_policy(top: Table, tables: list[Table]) -> Policy:
     given = top.read(POLICY_KEYS)
-    queues, default = read_queues(
+    queues, default, basis = read_queues(
         top, tables, given.pop("auto_wlm", None), given.pop("temp_disk", None)
     )
     limited = [queue for queue in queues if queue.auto or queue.query_concurrency]
@@ -90,4 +90,4 @@ def _read_policy(top: Table, tables: list[Table]) -> Policy:
                 "short_query_queue can only be turned off for one queue. To turn it on, "
                 "put it at the top of a TOML file, before the first [[queue]]"
             )
-    return Policy(tuple(queues), default, **given)
+    return Policy(tuple(queues), default, basis=basis, **given)

@@ -126,10 +126,19 @@ class Queue:
     cache_max_time: float = 0.0  # 0 for off
     cache_max_bytes: int = 1 << 20
     max_elapsed_time_for_caching: float = 0.0
+    cache_zeros: tuple[str, ...] = ()  # those of these three that were given as 0, and not as -1
     observe: bool = False
     fair_by: str = ""  # the comment tag that tells the users of one login apart
     short_query_queue: bool = True  # False keeps its reads out of the short lane
     schedule: tuple[Period, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Basis:
+    """What a file's queues were read with, so that another can be added in the same way."""
+
+    temp_disk: int | None = None
+    equal_shares: tuple[str, ...] = ()  # the queues that divide what memory is left
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,3 +152,5 @@ class Policy:
     loosest_limits: bool = False  # a user whom several queues select gets their loosest limits
     superuser_queue_roles: tuple[str, ...] = ()  # may use that queue too; wildcards allowed
     warnings: tuple[str, ...] = ()
+    stored_queues: tuple[str, ...] = ()  # those that CREATE SERVICE CLASS made
+    basis: Basis = Basis()

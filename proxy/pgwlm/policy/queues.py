@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from pgwlm.policy import service_class, values
 from pgwlm.policy.errors import quoted, unknown
-from pgwlm.policy.model import Queue, Rule
+from pgwlm.policy.model import Basis, Policy, Queue, Rule
 from pgwlm.policy.rules import read_rule
 from pgwlm.policy.schedule import check_memory, read_schedule
 from pgwlm.policy.selectors import SELECTOR_KEYS, read_selectors
@@ -73,7 +73,7 @@ QUEUE_KEYS: Final[Keys] = {
 
 def read_queues(
     top: Table, tables: list[Table], auto_wlm: bool | None, temp_disk: int | None
-) -> tuple[list[Queue], str]:
+) -> tuple[list[Queue], str, Basis]:
     """The queues, with a default one added if need be, and the default one's name."""
     if len(tables) > MAX_QUEUES:
         raise top.error(f"{len(tables)} queues are more than the limit of {MAX_QUEUES}")
@@ -100,9 +100,32 @@ def read_queues(
 
     queues = _named(queues, tables, default)
     queues = _with_hop_targets(queues, tables)
+    sharing = tuple(queue.name for queue in queues if queue.memory_percent_to_use is None)
     queues = _with_memory_shares(queues, top)
     check_memory(queues, top)
-    return queues, queues[default].name
+    return queues, queues[default].name, Basis(temp_disk, sharing)
+
+
+def with_queue(policy: Policy, table: Table) -> Policy:
+    """One more, at the end. Without slots it is automatic if the default queue is, or unlimited."""
+    table.require("name")
+    auto = _stated_mode(table)
+    if auto is None:
+        auto = any(queue.auto for queue in policy.queues if queue.name == policy.default_queue)
+        table.content["max_concurrent_queries"] = "auto" if auto else -1
+    [added] = _named([_read_queue(table, auto, policy.basis.temp_disk)], [table], -1)
+    if any(queue.name.lower() == added.name.lower() for queue in policy.queues):
+        raise table.error("the file has a queue of this name; rename or drop one of them")
+    if len(policy.queues) >= MAX_QUEUES:
+        raise table.error(f"there are {MAX_QUEUES} queues already; remove one")
+    basis = replace(policy.basis, equal_shares=(*policy.basis.equal_shares, added.name))
+    queues = [
+        replace(queue, memory_percent_to_use=None) if queue.name in basis.equal_shares else queue
+        for queue in (*policy.queues, added)
+    ]
+    queues = _with_memory_shares(queues, table)
+    check_memory(queues, table)
+    return replace(policy, queues=tuple(queues), basis=basis)
 
 
 def _is_exempt(table: Table) -> bool:

@@ -14,7 +14,7 @@ LIMIT_METRICS: Final = {
     "max_columns_in_result_set": "return_column_count",
     "max_temp_disk_usage": "query_temp_blocks_to_disk",
 }
-_LOW_LATENCY: Final = {"jit": "off", "max_parallel_workers_per_gather": "0"}
+LOW_LATENCY: Final = {"jit": "off", "max_parallel_workers_per_gather": "0"}
 _NO_COUNTERPART: Final = (
     "half_parallelism",
     "load_balance_shuffle",
@@ -40,7 +40,7 @@ _CACHE: Final[Keys] = {
     "cache_max_bytes": values.or_unlimited(values.size, 0),
     "max_elapsed_time_for_caching": _seconds_or_off,
 }
-_SWITCHES: Final[Keys] = dict.fromkeys(("low_latency", *_NO_COUNTERPART), values.boolean)
+_SWITCHES: Final[Keys] = dict.fromkeys(_NO_COUNTERPART, values.boolean)
 
 SERVICE_CLASS_KEYS: Final[Keys] = {
     **_LIMITS,
@@ -48,6 +48,7 @@ SERVICE_CLASS_KEYS: Final[Keys] = {
     **_PRIORITY,
     **_CACHE,
     **_SWITCHES,
+    "low_latency": raw,
 }
 
 
@@ -101,6 +102,9 @@ def priority_fields(queue: Table) -> dict[str, Any]:
 
 def cache_fields(queue: Table) -> dict[str, Any]:
     given = queue.read(_CACHE)
+    given["cache_zeros"] = tuple(
+        key for key in given if values.split_unit(queue.content[key])[0] == 0
+    )
     if given.get("cache_max_bytes") == 0 and given.pop("cache_max_time", 0):
         queue.warn("cache_max_time has no effect, since cache_max_bytes turns the cache off")
     if not given.get("cache_max_time"):
@@ -111,8 +115,16 @@ def cache_fields(queue: Table) -> dict[str, Any]:
 
 
 def implied_settings(queue: Table) -> dict[str, str]:
-    switches = queue.read(_SWITCHES)
-    for key in _NO_COUNTERPART:
-        if key in switches:
-            queue.warn(f"{key} has no effect on PostgreSQL; tune the queue's settings instead")
-    return dict(_LOW_LATENCY) if switches.get("low_latency") else {}
+    """As a map, `low_latency` has the switches that it stands for, and the first decides."""
+    idle = queue.read(_SWITCHES)
+    if isinstance(queue.content.get("low_latency"), dict):
+        parts = queue.child(queue.content["low_latency"], "low_latency")
+        parts.allow_only(_SWITCHES)
+        switches = parts.read(_SWITCHES)
+        is_on = switches.pop("half_parallelism", False)
+        idle |= {key: True for key, value in switches.items() if value}
+    else:
+        is_on = queue.read({"low_latency": values.boolean}).get("low_latency")
+    for key in idle:
+        queue.warn(f"{key} has no effect on PostgreSQL; tune the queue's settings instead")
+    return dict(LOW_LATENCY) if is_on else {}

@@ -26,12 +26,15 @@ _TEMP_FILE_NOTE = (
     " a statement once a sample shows that it has spilled more (this needs pg_monitor)"
 )
 _SHOWN_APART = ("name", "selectors", "rules", "auto", "query_concurrency", "settings", "schedule")
+_NOT_SHOWN = (*_SHOWN_APART, "cache_zeros")
 
 
 def summary(policy: Policy) -> Iterator[str]:
     for queue in policy.queues:
         is_default = queue.name == policy.default_queue
         yield f"{queue.name}: {capacity(queue)}"
+        if queue.name in policy.stored_queues:
+            yield "  from  CREATE SERVICE CLASS"
         for label, text in _details(queue, is_default):
             yield f"  {label:<6}{text}"
         yield ""
@@ -55,7 +58,7 @@ def _details(queue: Queue, is_default: bool) -> Iterator[tuple[str, str]]:
         yield "for", "everything that no other queue selects (the default queue)"
     for field in fields(queue):
         value = getattr(queue, field.name)
-        if field.name not in _SHOWN_APART and value != field.default:
+        if field.name not in _NOT_SHOWN and value != field.default:
             yield "with", f"{field.name} {_value(value, _UNITS.get(field.name, ''))}"
     for name, setting in queue.settings.items():
         yield "sets", f"{name} = {setting}"

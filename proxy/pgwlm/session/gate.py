@@ -15,7 +15,7 @@ from pgwlm.session.frontend import PATIENCE
 from pgwlm.session.queries import query_for
 from pgwlm.session.reader import RequestReader
 from pgwlm.session.request import Request
-from pgwlm.session.steps import blockers, detour, labels, plan
+from pgwlm.session.steps import blockers, detour, labels, plan, shown_priority
 from pgwlm.session.steps.asking import (
     BEGIN,
     COMMIT,
@@ -92,6 +92,7 @@ class Gate(Listener):
         self._step: Step[None] | None = None
         self._refusal: Refusal | None = None
         self._detour: Detour | None = None
+        self._shown = shown_priority.ShownPriority(context)
         self._sent_at = self._answered_at = self._synced_at = context.clock()
 
     # From the client to the server.
@@ -164,7 +165,7 @@ class Gate(Listener):
             if _may_be_work(request, backend):
                 if backend.outstanding and request.work is not None:
                     return False  # an error among those replies would make the server skip it
-                if context.state.labels_are_stale and request.work and backend.can_ask():
+                if context.state.labels_are_stale and _needs_labels(request) and backend.can_ask():
                     self._step = labels.read_back(context)
                     return True
                 query = query_for(context, request, now)
@@ -452,6 +453,8 @@ class Gate(Listener):
         attempt = self.attempt
         if self._refusal is not None and self._refusal.told:
             return at
+        if self.reader.shows_settings and self._shown.replaces(self.reader.batch, data, at):
+            return at
         if attempt is None or not attempt.is_forwarded():
             return at + 1 + messages.int32_at(data, at + 1)
         end = attempt.count_rows(data, at)
@@ -484,7 +487,7 @@ class Gate(Listener):
                 self._cut(attempt.verdict)
             return False
         if tag == ROW_DESCRIPTION and self.reader.shows_settings and end <= len(data):
-            renamed = labels.client_column_name(data[at:end])
+            renamed = self._shown.renamed(data[at:end])
             if renamed is not None:
                 context.frontend.outbox.say(renamed)
                 return False
@@ -619,6 +622,10 @@ def _may_be_work(request: Request, backend: Backend) -> bool:
     return backend.status != FAILED_TRANSACTION or (
         effects is not None and effects.ends_transaction
     )
+
+
+def _needs_labels(request: Request) -> bool:
+    return request.work is not None or shown_priority.is_in(request.batch)
 
 
 def _insist(attempt: Attempt, terminate_after: float) -> None:

@@ -3,6 +3,7 @@
 from typing import Final
 
 from pgwlm.session.request import Prepared, Request
+from pgwlm.session.steps import shown_priority
 from pgwlm.session.steps.asking import Context
 from pgwlm.sql.classify import classify
 from pgwlm.wire.messages import IDLE, IN_TRANSACTION
@@ -15,6 +16,7 @@ _SYNC: Final = Prepared(classify(b"COMMIT"), b"COMMIT")
 def query_for(context: Context, request: Request, now: float) -> Query | None:
     state, batch, work = context.state, request.batch, request.work
     if work is None:
+        shown_priority.announce(context, batch)
         return _for_commit(context, request, now)
     if state.cursors.parked and request.cursor is not None:
         parked = state.cursors.parked.get(request.cursor)
@@ -28,8 +30,8 @@ def query_for(context: Context, request: Request, now: float) -> Query | None:
         statement = statement.copy()
         statement.tags = tags
     settings = state.client.settings
-    if batch.effects is not None and batch.effects.labels:
-        labels = {**settings, **batch.effects.labels}
+    if batch.effects is not None and (batch.effects.labels or statement.using):
+        labels = {**settings, **batch.effects.labels, **statement.using}
         settings = {name: value for name, value in labels.items() if value}
     return Query(state.client, statement, work.text, now, state.encoding, settings)
 

@@ -293,6 +293,7 @@ class RequestReader:
         effects.controls_transaction |= statement.controls_transaction
         effects.changes_schema |= statement.changes_schema
         effects.signals |= statement.signals
+        effects.shows_priority |= statement.shows_priority
         self._prepares_signal |= statement.signals
         effects.keeps = max(effects.keeps, statement.keeps)
         effects.resets |= bool(statement.sets) and _RESET.search(prepared.text) is not None
@@ -338,12 +339,14 @@ def _merge(merged: Statement | None, first: Statement, statement: Statement) -> 
 
 def _relabelled(statement: Statement, text: bytes, dialect: int, encoding: str) -> Statement:
     """With its labels read in the client's encoding. The classifier assumes UTF-8."""
-    if text.isascii() or not (statement.leading_settings or b"/*" in text or b"--" in text):
+    has_labels = bool(statement.leading_settings or statement.using)
+    if text.isascii() or not (has_labels or b"/*" in text or b"--" in text):
         return statement
     in_utf8 = classify(text.decode(encoding, "replace").encode(), dialect & BACKSLASH_ESCAPES)
     statement = statement.copy()  # the classifier's own is shared with other sessions
     statement.tags = in_utf8.tags
     statement.leading_settings = in_utf8.leading_settings
+    statement.using = in_utf8.using
     return statement
 
 

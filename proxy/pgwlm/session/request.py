@@ -46,6 +46,7 @@ class Effects:
         self.controls_transaction = False
         self.changes_schema = False
         self.signals = False
+        self.shows_priority = False
         self.keeps = 0  # see `Statement.keeps`
         self.opening: bytes | None = None  # a BEGIN, or a SET TRANSACTION
         self.resets = False

@@ -44,6 +44,7 @@ class Shared:
         self._purity_count = 0
         self._estimates: dict[int, dict[str, float]] = {}
         self._answers_expire = 0.0
+        manager.policy_changed = self.reloaded
         self.reloaded()
 
     def reloaded(self) -> None:

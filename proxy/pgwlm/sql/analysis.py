@@ -6,6 +6,8 @@ from pgwlm.sql.command import EXPLAINABLE, Command
 from pgwlm.sql.fingerprint import fingerprint, has_clock_constant
 from pgwlm.sql.lexer import Tokens
 from pgwlm.sql.light import is_light
+from pgwlm.sql.ocient_ddl import PROCEDURE, is_definition
+from pgwlm.sql.ocient_using import take_clauses
 from pgwlm.sql.settings import SettingChanges
 from pgwlm.sql.signal_calls import SIGNAL_FUNCTIONS, call_edits, report_edit
 from pgwlm.sql.splitting import split
@@ -49,10 +51,15 @@ class Analysis:
     def __init__(self, tokens: Tokens) -> None:
         self.statement = Statement()
         self.reads_constants = True  # the statement holds for this text's constants only
+        ranges = split(tokens)
+        if ranges is not None and "using" in tokens.words:
+            plain, self.statement.using = take_clauses(tokens, ranges)
+            if plain:
+                self.statement.rewritten, tokens = plain, Tokens(plain, tokens.dialect)
+                ranges = split(tokens)
         self._tokens = tokens
         self._settings = SettingChanges(tokens)
         self._system_names: dict[str, None] = {}
-        ranges = split(tokens)
         if ranges is not None and len(ranges) <= _MAX_STATEMENTS:
             self._analyse(ranges)
         tags = read_tags(tokens.comments) if tokens.comments else {}
@@ -63,7 +70,7 @@ class Analysis:
 
     def _analyse(self, ranges: list[tuple[int, int]]) -> None:
         tokens, statement, settings = self._tokens, self.statement, self._settings
-        self.reads_constants = False
+        self.reads_constants = bool(statement.using)
         statement.count = len(ranges)
         statement.light = True
         for start, end in ranges:
@@ -81,8 +88,9 @@ class Analysis:
         statement.fingerprint = fingerprint(tokens, statement.read and has_clock_constant(tokens))
         statement.controls_transaction |= statement.ends_transaction
         statement.sets = tuple(settings.names)
-        statement.rewritten = settings.rewritten()
-        statement.shows_setting = settings.shows
+        statement.rewritten = settings.rewritten() or statement.rewritten
+        statement.shows_setting = bool(settings.shown)
+        statement.shows_priority = "priority" in settings.shown
         statement.setting_parameters = settings.setting_parameters()
         statement.system_names = tuple(self._system_names)
         statement.special = _is_special(statement)
@@ -164,6 +172,8 @@ class Analysis:
             )
         if tokens.word(start) in _DEFINITIONS:
             self._settings.capture(start, end)
+        if statement.changes_schema and is_definition(tokens, start):
+            self._system_names[PROCEDURE] = None
         if kind == "call":
             self._settings.names[ANY_SETTING] = None
             statement.controls_transaction = True

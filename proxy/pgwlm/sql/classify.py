@@ -143,7 +143,7 @@ def _weight(statement: Statement) -> int:
     if not (statement.special or statement.tags):
         return _STATEMENT_BYTES
     texts = [*statement.tags, *statement.tags.values(), *statement.leading_settings.values()]
-    texts += [*statement.sets, *statement.system_names]
+    texts += [*statement.sets, *statement.system_names, *statement.using.values()]
     names = len(statement.closes) + len(statement.deallocates)
     return (
         _STATEMENT_BYTES

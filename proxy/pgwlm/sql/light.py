@@ -5,7 +5,7 @@ from typing import Final
 
 from pgwlm.sql.lexer import NUMBER, Tokens, is_name
 from pgwlm.sql.light_names import CATALOGS, CHEAP_FUNCTIONS, SYNTAX_BEFORE_PARENTHESIS
-from pgwlm.sql.system_names import SYSTEM_FUNCTIONS, SYSTEM_TABLES
+from pgwlm.sql.system_names import OCIENT_TABLE, SYSTEM_FUNCTIONS, SYSTEM_TABLES
 
 _SCHEMAS: Final = frozenset({"pg_catalog", "information_schema", "wlm"})
 _CHEAP_FAMILIES: Final = re.compile(
@@ -143,6 +143,7 @@ class _Walk:
         name = tokens.name(at)
         if tokens.word(at - 1) == ".":
             known = tokens.name(at - 2) in _SCHEMAS and name != "pg_largeobject"
+            known = known or (tokens.name(at - 2), name) == OCIENT_TABLE
         elif name in self._with_queries:
             return True
         else:

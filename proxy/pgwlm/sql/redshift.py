@@ -46,6 +46,11 @@ class Catalog:
         self.own_names: set[str] = set()  # tables and functions that take precedence
         self.columns: set[tuple[str, str]] | None = None  # by relation; None if unknown
 
+    def has_own(self, mention: Mention) -> bool:
+        """Unless the server has been asked, a name taken in any schema may be taken in this one."""
+        is_exact = mention.schema and self.columns is not None
+        return (f"{mention.schema}.{mention.name}" if is_exact else mention.name) in self.own_names
+
 
 class Reading:
     """One text, and what must be asked of the catalog before it can be rewritten."""
@@ -66,7 +71,7 @@ class Reading:
         self.unparsed: set[int] = set()  # the tokens of statements whose scopes are unknown
         for start, end in split(tokens) or ():
             found = find_mentions(tokens, self.partners, start, end)
-            mentions = [each for each in found if each.schema or each.name not in created]
+            mentions = [each for each in found if each.is_surely_ours() or each.name not in created]
             created |= may_create(tokens, start, end, found)
             if mentions:
                 self.statements.append((start, end, mentions))
@@ -77,7 +82,7 @@ class Reading:
         return [mention for _, _, mentions in self.statements for mention in mentions]
 
     def system_mentions(self, catalog: Catalog) -> list[Mention]:
-        return [m for m in self.mentions() if m.schema or m.name not in catalog.own_names]
+        return [m for m in self.mentions() if m.is_surely_ours() or not catalog.has_own(m)]
 
     def rewrite(self, catalog: Catalog) -> bytes:
         try:

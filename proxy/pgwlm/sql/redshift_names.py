@@ -3,7 +3,7 @@
 from typing import Final
 
 from pgwlm.sql.lexer import STRING, Tokens, is_name, names
-from pgwlm.sql.system_names import SCHEMA, SYSTEM_FUNCTIONS, SYSTEM_TABLES
+from pgwlm.sql.system_names import OCIENT_TABLE, SCHEMA, SYSTEM_FUNCTIONS, SYSTEM_TABLES
 
 _SCHEMAS: Final = ("", SCHEMA, "pg_catalog")  # Redshift keeps them in the last
 _ENDS_FROM: Final = names(
@@ -19,6 +19,10 @@ class Mention:
         self.at = at  # its token
         self.name = name
         self.schema = schema  # as written, or ""
+
+    def is_surely_ours(self) -> bool:
+        """A user may have a table of this name on the search path, or in a schema called sys."""
+        return self.schema in (SCHEMA, "pg_catalog")
 
 
 def pair_brackets(tokens: Tokens) -> dict[int, int]:
@@ -74,7 +78,7 @@ def find_mentions(tokens: Tokens, partners: dict[int, int], start: int, end: int
                 named = following == "(" and (grants or previous not in ("function", "exists"))
             else:
                 named = name in SYSTEM_TABLES and expects_table and following != "("
-            if named and schema in _SCHEMAS:
+            if named and (schema in _SCHEMAS or (schema, name) == OCIENT_TABLE):
                 if schema or not any(n == name and a < at < z for n, a, z in with_queries):
                     mentions.append(Mention(at, name, schema))
             elif name in SYSTEM_TABLES and previous in ("with", "recursive", ","):

@@ -31,7 +31,7 @@ class SettingChanges:
     def __init__(self, tokens: Tokens) -> None:
         self.names: dict[str, None] = {}
         self.values: dict[str, str] = {}  # of WLM settings, as they stand now
-        self.shows = False
+        self.shown: list[str] = []  # WLM settings
         self.name_parameters: list[int] = []  # tokens: parameters that stand for a setting's name
         self.reads_constants = False  # another constant in the same place could change the above
         self._tokens = tokens
@@ -64,8 +64,9 @@ class SettingChanges:
             self._assign(name, "", False)
 
     def show(self, start: int) -> None:
-        if self._rename(start + 1)[0] in WLM_SETTINGS:
-            self.shows = True
+        name = self._rename(start + 1)[0]
+        if name in WLM_SETTINGS:
+            self.shown.append(name)
 
     def alter(self, start: int) -> None:
         """ALTER ROLE, USER or DATABASE name [IN DATABASE name] SET or RESET."""

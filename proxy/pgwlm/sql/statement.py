@@ -80,8 +80,10 @@ class Statement:
         self.keeps: int = 0  # or MAY_LINGER, BINDS_BACKEND or MARKS_BACKEND
         self.sets: tuple[str, ...] = ()  # lower case, as the client names them; or ANY_SETTING
         self.leading_settings: dict[str, str] = {}  # WLM settings set before the work; "" resets
+        self.using: dict[str, str] = {}  # WLM settings for this text alone, from Ocient's USING
         self.rewritten: bytes | None = None  # the text with WLM settings under their server names
         self.shows_setting: bool = False  # SHOW of a WLM setting: its column needs its name back
+        self.shows_priority: bool = False
         self.setting_parameters: tuple[int, ...] = ()  # those that name a setting, counted from 0
         self.cursor: bytes | None = None  # the one that the first DECLARE, FETCH or MOVE names
         self.with_hold: bool = False
@@ -114,8 +116,10 @@ class Statement:
         twin.keeps = self.keeps
         twin.sets = self.sets
         twin.leading_settings = self.leading_settings
+        twin.using = self.using
         twin.rewritten = self.rewritten
         twin.shows_setting = self.shows_setting
+        twin.shows_priority = self.shows_priority
         twin.setting_parameters = self.setting_parameters
         twin.cursor = self.cursor
         twin.with_hold = self.with_hold

@@ -3,6 +3,7 @@
 from typing import Final
 
 SCHEMA: Final = "wlm"
+OCIENT_TABLE: Final = ("sys", "service_classes")
 
 SYSTEM_TABLES: Final = frozenset(
     (

@@ -97,15 +97,22 @@ class ChangeApi:
 
 
 def changes_json(manager: WorkloadManager, authorized: bool) -> list[dict[str, Any]]:
-    """The newest first. Who made each, and a block's message, need the token."""
+    """Those not in force, then the newest. Who made each, and its value, need the token."""
     changes = manager.changes
+    newest = sorted(
+        changes.current.items(),
+        key=lambda item: (item[0] not in changes.problems, -item[1].made_at),
+    )
     return [
-        asdict(change) | {"stored": key not in changes.unsaved, "text": change.in_words()}
+        asdict(change)
+        | {"stored": key not in changes.unsaved, "text": change.in_words() + changes.caveat(key)}
         if authorized
-        else {"kind": change.kind, "target": change.target, "text": change.summary()}
-        for key, change in sorted(changes.current.items(), key=lambda item: -item[1].made_at)[
-            :MAX_SHOWN
-        ]
+        else {
+            "kind": change.kind,
+            "target": change.target,
+            "text": change.summary() + changes.caveat(key),
+        }
+        for key, change in newest[:MAX_SHOWN]
     ]
 
 
@@ -119,6 +126,8 @@ def origins(manager: WorkloadManager, queue: QueueState) -> dict[str, str]:
     for kind, key in ((SLOTS, "query_concurrency"), (PAUSE, "paused")):
         if (kind, queue.name) in manager.changes.current:
             found[key] = "operator"
+    if queue.name in manager.policy.stored_queues:
+        found["limits"] = "CREATE SERVICE CLASS"
     return found
 
 

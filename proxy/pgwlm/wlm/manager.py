@@ -42,6 +42,7 @@ class WorkloadManager:
     def __init__(self, policy: Policy, settings: Settings, now: float, epoch: float = 0.0) -> None:
         self.epoch = epoch  # the Unix time at which `now` was 0
         self.file_policy = policy  # `policy` is the one in force
+        self._unscheduled = policy  # with the stored service classes
         self.changes = Changes()
         self.queues: dict[str, QueueState] = {}
         self.clients: dict[int, Client] = {}
@@ -57,6 +58,7 @@ class WorkloadManager:
         self.scaling = Scaling()
         self.reads_are_measured = True  # else the plan stands in for query_blocks_read
         self.limits_changed: Callable[[], None] | None = None
+        self.policy_changed: Callable[[], None] | None = None
         self._delivering = False
         self._housekeeping_due = self._clock_due = now
         self._minute = int((epoch + now) // 60)
@@ -360,10 +362,14 @@ class WorkloadManager:
 
     def _in_force(self, settings: Settings, now: float) -> Policy:
         minute = schedule.minute_of_week(self.epoch + now, settings.timezone)
-        return schedule.policy_at(self.file_policy, minute)
+        return schedule.policy_at(self._unscheduled, minute)
 
     def _put_in_force(self, settings: Settings, now: float) -> None:
-        """The file, then its schedules, then what operators have changed."""
+        """The file, the stored classes, schedules, and last what operators have changed."""
+        changes, known = self.changes, self.changes.problems
+        self._unscheduled = changes.lay_over(self.file_policy)
+        for key in [key for key, problem in changes.problems.items() if known.get(key) != problem]:
+            log.warning("%s%s", changes.current[key].summary(), changes.caveat(key))
         policy, enforcer = self._in_force(settings, now), self.enforcer
         blocks = self.changes.of_kind(BLOCK)
         enforcer.blocks = {int(key): each.value["message"] for key, each in blocks.items()}
@@ -401,6 +407,8 @@ class WorkloadManager:
         for query in waiters:
             self.scheduler.withdraw(query, now)
         self._configure(policy, settings, now)
+        if self.policy_changed is not None:
+            self.policy_changed()
         for client in self.clients.values():
             client.set_routes(None)
             if client.query is not None:  # its rules watch the rest of the transaction

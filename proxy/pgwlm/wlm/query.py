@@ -107,6 +107,7 @@ class Client:
         self.settings: dict[str, str] = {}  # the WLM settings that are set, by their client names
         self.routes: Routes | None = None  # remembered until one of the fields above changes
         self.priority = 0.0  # from change_session_priority; 0 for none
+        self.told_of_cap = ""  # the last that it heard of the bounds on its priority
         self.in_transaction = False
         self.mid_work = False  # it has written in its transaction, or is part-way through a cursor
         self.hurried = False  # it has left, and what it sent goes to the front of the line
@@ -131,6 +132,12 @@ class Client:
 
     def set_routes(self, routes: Routes | None) -> None:
         self.routes = routes
+
+    def tell_of_cap(self, message: str) -> None:
+        """Once, and not again with every statement."""
+        if message and message != self.told_of_cap:
+            self.owner.notify(message)
+        self.told_of_cap = message
 
     def set_in_transaction(self, in_transaction: bool) -> None:
         self.in_transaction = in_transaction

@@ -6,7 +6,7 @@ from pgwlm.sql.statement import WLM_SETTINGS
 from pgwlm.wlm.admission.scheduler import Scheduler
 from pgwlm.wlm.journal import Journal
 from pgwlm.wlm.query import REFUSED, Client, Query, Verdict
-from pgwlm.wlm.queues.client_settings import SLOT_COUNT, problem_in
+from pgwlm.wlm.queues.client_settings import SLOT_COUNT, problem_in, problem_with
 from pgwlm.wlm.queues.priority import parse_priority, within_bounds
 from pgwlm.wlm.queues.queue import QueueState
 from pgwlm.wlm.queues.router import Route, Router, Routes
@@ -53,9 +53,11 @@ class Routing:
     def queue_for(self, query: Query) -> QueueState:
         return self._pick(query).queue
 
-    def queue_of_connection(self, client: Client) -> QueueState:
+    def queue_of_connection(
+        self, client: Client, settings: dict[str, str] | None = None
+    ) -> QueueState:
         """Whose `max_connections` it counts against."""
-        routes = self._router.routes(self._identity(client, client.settings))
+        routes = self._router.routes(self._identity(client, settings or client.settings))
         by_connection = [route for route in routes.candidates if route.matcher is None]
         return (by_connection[0] if by_connection else routes.fallback).queue
 
@@ -65,19 +67,39 @@ class Routing:
     def granted_priority(self, client: Client) -> float:
         return client.priority or self.user_priorities.get(client.user, 0.0)
 
+    def priority_instead(self, client: Client, settings: dict[str, str]) -> float | None:
+        """What the connection's statements start with, if not the priority in its settings."""
+        text, queue = settings.get("priority", ""), self.queue_of_connection(client, settings)
+        if problem_with("priority", text) or queue.observe:
+            client.tell_of_cap("")
+            return None
+        priority = self.granted_priority(client) or self._capped(client, queue, text)
+        return None if priority == parse_priority(text) else priority
+
+    def _capped(self, client: Client, queue: QueueState, text: str) -> float:
+        asked = parse_priority(text)
+        priority, message = within_bounds(asked, queue.config, True), ""
+        if priority != asked and not (queue.observe or self.granted_priority(client)):
+            verb, bound = ("capped at", "max") if priority < asked else ("raised to", "min")
+            why = f'the {bound}_priority of queue "{queue.name}"'
+            message = f"priority {asked:g} is {verb} {priority:g}, {why}"
+        client.tell_of_cap(message)
+        return priority
+
     def _read_tags(self, query: Query) -> None:
         tags, own = query.statement.tags, query.untagged_settings
         if any(name in WLM_SETTINGS for name in tags):
             usable = self._router.usable_tags(self._identity(query.client, own), tags)
-            query.settings = {name: text for name, text in {**own, **usable}.items() if text}
+            given = {**own, **usable, **query.statement.using}
+            query.settings = {name: text for name, text in given.items() if text}
 
     def _apply_settings(self, query: Query, now: float) -> None:
         home, refusal = query.home, _refusal_of(query)
         if refusal is None:
             query.slot_count = int(float(query.settings.get(SLOT_COUNT, "1")))
             if "priority" in query.settings:
-                asked = parse_priority(query.settings["priority"])
-                query.assign(query.route, within_bounds(asked, home.config, True))
+                priority = self._capped(query.client, home, query.settings["priority"])
+                query.assign(query.route, priority)
         elif home.observe:
             self._journal.would_refuse(query, "client_settings", refusal.message, now)
         else:

@@ -42,12 +42,12 @@ def command(
         fail(problem)
 
     warnings = [*policy.warnings, *(server.warnings if server else ())]
-    problems = server.problems if server else []
+    problems, policy = (server.problems, server.policy) if server else ([], policy)
     if as_json:
         report = describe(policy) | {"warnings": warnings}
         if server:
             report |= {"sources": server.sources, "errors": problems}
-            report["changes"] = [asdict(change) for change in server.changes]
+            report["changes"] = [asdict(change) for change in server.changes.current.values()]
             report |= {"cores": server.cores, "cores_source": server.cores_source}
         typer.echo(json.dumps(report, indent=2))
     else:
@@ -86,7 +86,9 @@ def _print(
         for queue in policy.queues
         for period in schedule.periods_at(queue, minute)
     ]
-    overlaid += [change.in_words() for change in server.changes] if server else []
+    if server:
+        made, unused = server.changes.current, server.changes.problems
+        overlaid += [change.in_words() for key, change in made.items() if key not in unused]
     if overlaid:
         lines += ["In force now, over the above:", *[f"  {line}" for line in overlaid], ""]
     if server:

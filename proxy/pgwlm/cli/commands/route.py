@@ -42,7 +42,7 @@ def command(
 
     text = os.fsencode(sql)
     statement = classify(text) if sql else UNKNOWN
-    labels = statement.leading_settings
+    labels = statement.leading_settings | statement.using
     who = Identity(
         frozenset([user, *(group or ())]),
         superuser,

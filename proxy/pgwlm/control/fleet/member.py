@@ -175,14 +175,18 @@ class Member:
         return usage
 
     def _digest(self) -> str:
-        """Of what the policy means, whichever way its file is written, and of any resize."""
+        """Of what the policy means, whichever way its file is written, and of any resize.
+
+        Stored classes are left out: every proxy reads the same ones, if not in the same instant.
+        """
         manager = self._shared.manager
-        if self._policy is not manager.policy:
-            self._policy = manager.policy
-            meaning = describe(manager.policy)
+        if self._policy is not manager.file_policy:
+            self._policy = manager.file_policy
+            meaning = describe(manager.file_policy)
             del meaning["warnings"]
             self._policy_digest = _hash(json.dumps(meaning, sort_keys=True))
-        limits = [(queue.limit, queue.observe) for queue in manager.queues.values()]
+        stored = manager.policy.stored_queues
+        limits = [(q.limit, q.observe) for q in manager.queues.values() if q.name not in stored]
         return _hash(f"{self._policy_digest}{limits}")
 
     def _take_in(self, answer: Answer, accepted: Report | None, asked_at: float) -> None:

@@ -357,7 +357,7 @@ FROM wlm.policy_queues, jsonb_to_record(service) AS settings (
     max_rows_returned bigint, scheduling_priority float8, cache_max_bytes bigint,
     cache_max_time float8, max_elapsed_time_for_caching float8, max_columns_in_result_set int,
     priority_adjustment_factor float8, priority_adjustment_time float8, min_priority float8,
-    max_priority float8
+    max_priority float8, low_latency jsonb
 )
 WHERE service_class NOT IN (5, 14);
 

@@ -15,7 +15,8 @@ from pgwlm.wlm.queues.changes import Change
 _READ: Final = """
     SELECT kind, target, value::text, made_by, date_part('epoch', made_at),
            date_part('epoch', expires_at)
-    FROM wlm.changes WHERE fleet = $1 AND (expires_at <= now()) IS NOT TRUE"""
+    FROM wlm.changes WHERE fleet = $1 AND (expires_at <= now()) IS NOT TRUE
+        AND json_typeof(value) = 'object'"""
 _PUT: Final = """
     INSERT INTO wlm.changes
     VALUES ($1, $2, $3, $4::text::json, $5, to_timestamp($6), to_timestamp($7))

@@ -4,7 +4,8 @@ import time
 from collections import Counter
 from typing import Final
 
-from pgwlm.policy.model import Queue, Selector
+from pgwlm.policy.model import HIGHEST_SETTABLE_PRIORITY, Queue, Selector
+from pgwlm.policy.service_class import LOW_LATENCY
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import ABORTED, COMPLETED
 from pgwlm.wlm.queues.priority import priority_name
@@ -111,9 +112,11 @@ def _conditions(selector: Selector) -> list[str]:
     return [" and ".join(f"({what}: {', '.join(names)})" for what, names in asked.items())]
 
 
-def _service_class(config: Queue, slots: int) -> dict[str, float]:
+def _service_class(config: Queue, slots: int) -> dict[str, object]:
     spill = _abort_limit(config, "query_temp_blocks_to_disk")
     columns = _abort_limit(config, "return_column_count")
+    ceiling = config.max_priority or config.priority
+    low_latency = {name: value for name, value in config.settings.items() if name in LOW_LATENCY}
     return {
         "max_temp_disk_usage": _NONE if spill == _NONE else int(spill * MEGABYTE),
         "max_elapsed_time": _abort_limit(config, "query_execution_time"),
@@ -127,7 +130,9 @@ def _service_class(config: Queue, slots: int) -> dict[str, float]:
         "priority_adjustment_factor": config.priority_adjustment_factor,
         "priority_adjustment_time": config.priority_adjustment_time,
         "min_priority": config.min_priority,
-        "max_priority": config.max_priority or _NONE,
+        "max_priority": _NONE if ceiling >= HIGHEST_SETTABLE_PRIORITY else ceiling,
+        "low_latency": low_latency or None,
+        **dict.fromkeys(config.cache_zeros, 0),
     }
 
 

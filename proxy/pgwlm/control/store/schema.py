@@ -30,6 +30,7 @@ VERSION: Final = max(MIGRATIONS)
 _DEFINITIONS: Final = (
     "views.sql",
     "priorities.sql",
+    "service_classes.sql",
     "redshift.sql",
     "redshift_forms.sql",
     "redshift_history.sql",
@@ -46,7 +47,7 @@ _OBJECTS: Final = """
     SELECT 'TABLE ' || oid::regclass AS name, relowner AS owner, relacl AS acl
     FROM pg_class WHERE relnamespace = 'wlm'::regnamespace AND relkind IN ('r', 'p', 'v', 'S')
     UNION ALL
-    SELECT 'FUNCTION ' || oid::regprocedure, proowner, coalesce(proacl, acldefault('f', proowner))
+    SELECT 'ROUTINE ' || oid::regprocedure, proowner, coalesce(proacl, acldefault('f', proowner))
     FROM pg_proc WHERE pronamespace = 'wlm'::regnamespace
 """
 

@@ -119,7 +119,9 @@ class Replicas:
         if not read.description:
             return True
         types = read.description[HEADER : 1 + messages.int32_at(read.description, 1)]
-        parse = messages.parse(b"", query.text, types) + messages.describe_statement(b"")
+        parse = messages.parse(
+            b"", query.statement.rewritten or query.text, types
+        ) + messages.describe_statement(b"")
         answer = yield from _ask(backend, query, parse)
         return answer is not None and answer.description == read.description
 

@@ -9,8 +9,10 @@ from typing import Final
 
 from pgwlm.session.request import Request
 from pgwlm.session.shared import SystemTables
+from pgwlm.session.steps import service_classes
 from pgwlm.session.steps.asking import Context, question, statement
 from pgwlm.session.waiting import Step
+from pgwlm.sql.ocient_ddl import PROCEDURE
 from pgwlm.sql.quoting import literal
 from pgwlm.sql.redshift import Catalog, Reading
 from pgwlm.sql.redshift_names import Mention
@@ -29,6 +31,10 @@ FROM (
 JOIN pg_catalog.pg_namespace ON oid = namespace
 WHERE nspname <> 'pg_catalog' AND (nspname = 'wlm' OR visible OR {any_schema})
 UNION
+SELECT 'own', 'sys.' || relname, ''
+FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE nspname = 'sys' AND relname IN ({tables})
+UNION
 SELECT 'column', relname, attname
 FROM pg_catalog.pg_class JOIN pg_catalog.pg_attribute ON attrelid = oid
 WHERE relname IN ({relations}) AND (attname IN ({columns}) OR {any_column})
@@ -43,10 +49,15 @@ def prepare(context: Context, request: Request, store: SystemTables) -> Step[Ver
     readings: list[Reading] = []
     catalog = Catalog()
     texts: list[bytes] = []
+    sources = [each.server_text() for each in held]
+    if any(PROCEDURE in each.statement.system_names for each in held):
+        refusal = yield from service_classes.translate(context, request, store, sources)
+        if refusal is not None:
+            return refusal
 
     def read() -> None:
         created: set[str] = set()
-        readings.extend([Reading(each.server_text(), dialect, created) for each in held])
+        readings.extend([Reading(each, dialect, created) for each in sources])
 
     def write() -> None:
         texts.extend([reading.rewrite(catalog) for reading in readings])
@@ -77,7 +88,7 @@ def prepare(context: Context, request: Request, store: SystemTables) -> Step[Ver
             if mention.name not in (installed or ()) or not (connected or mention.schema == SCHEMA):
                 return _not_here(mention, store.database, connected)
         uses_ours = uses_ours or bool(mentions)
-        if not mentions:
+        if not (mentions or PROCEDURE in prepared.statement.system_names):
             prepared.names_no_system_table()
     if uses_ours:
         yield from _in_background(context, store, write)

@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 from typing import Any, Final
 
+from pgwlm.policy.model import Policy
+from pgwlm.policy.stored import CLASS, GROUP, with_stored
 from pgwlm.wlm.queues.rule_set import NEVER
 
 BLOCK: Final = "block"  # of a fingerprint; the value may have a message
@@ -38,6 +40,10 @@ class Change:
             what = f'Queue "{self.target}" is paused'
         elif self.kind == SLOTS:
             what = f'Queue "{self.target}" is resized to {self.value["slots"]}'
+        elif self.kind == CLASS:
+            what = f'Service class "{self.value.get("name")}" is defined in SQL'
+        elif self.kind == GROUP:
+            what = f'Group "{self.target}" has service class "{self.value.get("class")}"'
         return what if self.expires_at is None else f"{what} until {_moment(self.expires_at)}"
 
 
@@ -45,10 +51,23 @@ class Changes:
     def __init__(self) -> None:
         self.current: dict[Key, Change] = {}
         self.unsaved: dict[Key, Change | None] = {}  # None for one that has been cleared
+        self.problems: dict[Key, str] = {}  # why these are not in force
         self._next_expiry = NEVER
 
     def of_kind(self, kind: str) -> dict[str, Change]:
         return {each.target: each for each in self.current.values() if each.kind == kind}
+
+    def values_of(self, kind: str) -> dict[str, dict[str, Any]]:
+        return {target: each.value for target, each in self.of_kind(kind).items()}
+
+    def lay_over(self, policy: Policy) -> Policy:
+        """The file's policy with the stored service classes, and their groups."""
+        policy, self.problems = with_stored(policy, self.values_of(CLASS), self.values_of(GROUP))
+        return policy
+
+    def caveat(self, key: Key) -> str:
+        """To follow a change's words."""
+        return f", but this is not in force: {self.problems[key]}" if key in self.problems else ""
 
     def put(self, change: Change) -> None:
         key = (change.kind, change.target)

@@ -132,8 +132,10 @@ class Router:
             choosable += [route.queue.name for route in routes.candidates if route.matcher is None]
             return self._chosen(who.service_class, choosable, routes.fallback)
         by_role = [route for route in routes.candidates if route.by_role]
+        if not policy.loosest_limits:  # classes made in SQL behave as Ocient's regardless
+            by_role = [route for route in by_role if route.queue.name in policy.stored_queues]
         peers = list({route.queue.name: route.queue.config for route in by_role}.values())
-        if policy.loosest_limits and len(peers) > 1:
+        if len(peers) > 1:
             for route in by_role:
                 route.loosest_rules = RuleSet(_loosened(route.queue.config, peers))
         return routes

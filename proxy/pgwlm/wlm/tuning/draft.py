@@ -57,7 +57,7 @@ def as_toml(queues: list[QueueDraft]) -> str:
 def as_policy(queues: list[QueueDraft]) -> Policy:
     """By way of the text, so that what is simulated is what the file says."""
     top = Table(tomllib.loads(as_toml(queues)), "", [])
-    read, default = read_queues(top, list(top.children("queue", "queue", "name")), None, None)
+    read, default, _ = read_queues(top, list(top.children("queue", "queue", "name")), None, None)
     return Policy(tuple(read), default, short_query_queue=True)
 
 

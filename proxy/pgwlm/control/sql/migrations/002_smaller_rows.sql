@@ -76,8 +76,8 @@ CREATE INDEX ON wlm.hop_log (query);
 -- What operators have changed at run time. `fleet` is empty for proxies that are in none.
 CREATE TABLE wlm.changes (
     fleet text,
-    kind text,  -- block, pause or slots
-    target text,  -- a fingerprint or a queue's name, with JSON's escapes
+    kind text,  -- block, pause, slots, class or group
+    target text,  -- a fingerprint, or a queue's or role's name, with JSON's escapes
     value json NOT NULL,
     made_by text NOT NULL,
     made_at timestamptz NOT NULL,
