@@ -347,5 +347,5 @@ def test_the_examples_in_the_reference_load_without_warnings():
 def test_the_reference_names_every_key_metric_and_statement_kind():
     tables = (SETTING_KEYS, POLICY_KEYS, QUEUE_KEYS, MATCH_KEYS, RULE_KEYS, PREDICATE_KEYS)
     names = {name for table in (*tables, METRICS, KINDS) for name in table}
-    ocient = (REPOSITORY / "docs/ocient.md").read_text()
-    assert names - set(re.findall(r"`(\w+)`", REFERENCE + ocient)) == set()
+    others = [(REPOSITORY / "docs" / page).read_text() for page in ("ocient.md", "metrics.md")]
+    assert names - set(re.findall(r"`(\w+)`", "".join([REFERENCE, *others]))) == set()
