@@ -1,6 +1,7 @@
 """CPU priority: the kernel's share for heavy statements."""
 
 import os
+import re
 import resource
 from pathlib import Path
 
@@ -36,6 +37,14 @@ def niceness(pid):
     return {own, int(group.read_text().split()[-1])} if group.exists() else {own}
 
 
+def time_slice(pid):
+    """None on a kernel that can't set it or doesn't show it."""
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    path = Path(f"/proc/{pid}/sched")
+    found = path.exists() and re.search(r"se\.slice\D+(\d+)", path.read_text())
+    return int(found[1]) if found and release >= (6, 12) else None
+
+
 @privileged
 def test_a_heavy_statement_yields_by_its_priority_until_it_ends(db, proxy, gate):
     db.role("bob")
@@ -45,10 +54,12 @@ def test_a_heavy_statement_yields_by_its_priority_until_it_ends(db, proxy, gate)
     pids = [client.info.backend_pid for client in clients]
     running = [gate.hold(client) for client in clients]
     wait_until(lambda: [niceness(pid) for pid in pids] == [{13}, {19}])
+    assert time_slice(pids[1]) in (None, 5_000_000)
     gate.open()
     for each in running:
         each.result(20)
     wait_until(lambda: [niceness(pid) for pid in pids] == [{0}, {0}])
+    assert time_slice(pids[1]) == time_slice(os.getpid())
 
 
 @privileged

@@ -74,6 +74,18 @@ def test_the_plan_is_asked_for_only_when_it_could_change_something():
     assert not server.complete("new", QUICK).explained
 
 
+def test_a_crowd_is_asked_for_its_plans_in_turn_and_holds_up_no_dashboard():
+    server = VirtualServer()
+    practised = server.connect()
+    server.complete("panel", QUICK, times=3, on=practised)
+    crowd = [server.submit(f"report{n}", 60) for n in range(40)]
+    for on in (practised, None):
+        assert server.complete(f"dashboard{on is None}", QUICK, on=on).response < 0.05
+    assert sum(job.explained for job in crowd) < 10
+    server.run(0.5)
+    assert all(job.explained for job in crowd if job.waiting)
+
+
 def test_a_quick_case_of_a_slow_statement_passes_by_its_plan():
     server = VirtualServer()
     server.complete("search", 2)

@@ -1,8 +1,10 @@
 """Gives heavy statements less of the CPU, where the proxy shares a host with the server."""
 
 import asyncio
+import ctypes
 import logging
 import os
+import struct
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -13,7 +15,7 @@ from typing import Final, NamedTuple
 from pgwlm.control.channel import Channel
 from pgwlm.control.cpu_shares import NICEST, Guarantee, Heavy, Usage, niceness
 from pgwlm.control.host import Host, describe_host
-from pgwlm.wlm.auto.predictor import BRIEF_SECONDS, Predictor
+from pgwlm.wlm.auto.predictor import TINY_SECONDS, Predictor
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.priority import CRITICAL
 
@@ -23,6 +25,9 @@ _ACCOUNTING_SECONDS: Final = 0.1
 _CLOCK_SLACK: Final = 1.0
 _AUTOGROUP_PAUSE: Final = 0.1  # without CAP_SYS_ADMIN, the kernel takes one change in this time
 _MOST_TRIES: Final = 30
+_LONG_SLICE: Final = 5_000_000  # nanoseconds; the kernel's own is at most 3 ms
+_SCHED_SETATTR: Final = {"x86_64": 314, "aarch64": 274}.get(os.uname().machine)  # not in `os`
+_LIBC: Final = ctypes.CDLL(None)
 
 _OWN_AGE: Final = """
     SELECT date_part('epoch', clock_timestamp() - backend_start)
@@ -75,6 +80,14 @@ def _autogroup(process: _Process) -> Path | None:
     return path if process.session == process.pid and path.exists() else None
 
 
+def _set_nice(pid: int, nice: int, slice_: int) -> None:
+    """Since Linux 6.12, a process that wakes need not wait out a slice longer than its own."""
+    os.setpriority(os.PRIO_PROCESS, pid, nice)
+    if _SCHED_SETATTR is not None:
+        wanted = struct.pack("IIQiIQQQ", 48, os.sched_getscheduler(pid), 0, nice, 0, slice_, 0, 0)
+        _LIBC.syscall(_SCHED_SETATTR, pid, wanted, 0)
+
+
 @dataclass(slots=True)
 class _Reniced:
     process: _Process
@@ -93,7 +106,7 @@ class _Reniced:
         if _find(self.process.pid) != self.process:
             raise ProcessLookupError
         self.steps = None
-        os.setpriority(os.PRIO_PROCESS, self.process.pid, min(NICEST, self.own_nice + steps))
+        _set_nice(self.process.pid, min(NICEST, self.own_nice + steps), _LONG_SLICE if steps else 0)
         if group := _autogroup(self.process):
             group.write_text(str(min(NICEST, self.group_nice + steps)), "ascii")
         self.steps = steps
@@ -177,7 +190,7 @@ class CpuPriority:
         heavy = {
             query: Heavy(seconds, query.priority)
             for query in processes
-            if self.attached and (seconds := self._length(query, stretch, now)) >= BRIEF_SECONDS
+            if self.attached and (seconds := self._length(query, stretch, now)) >= TINY_SECONDS
         }
         for pid in [pid for query in heavy for pid in processes[query] if pid not in self._looks]:
             self._looks[pid] = _look_at(pid, now)
@@ -206,7 +219,7 @@ class CpuPriority:
         predictor, profile = self._predictor, self._predictor.profile(query)
         if query.home.observe or query.priority >= CRITICAL or (profile.sleeps and profile.runs):
             return 0.0
-        untried = predictor.is_unknown(query) and query.waited < BRIEF_SECONDS
+        untried = predictor.is_unknown(query) and now - query.since < TINY_SECONDS
         expected = 0.0 if untried else predictor.seconds(query)
         return max(expected, (now - query.since) / stretch)
 

@@ -173,6 +173,13 @@ class WorkloadManager:
     def costed(self, query: Query, cost: float, now: float) -> None:
         """The answer to `Owner.explain`."""
         self.scheduler.costed(query, cost, now)
+        self.ask_for_plans(now)
+
+    def ask_for_plans(self, now: float) -> None:
+        scheduler = self.scheduler
+        while (query := scheduler.room.plans.next(scheduler.capacity.cores, now)) is not None:
+            if not query.client.owner.explain(query):
+                scheduler.costed(query, 0.0, now)
         self.deliver()
 
     def estimated(self, query: Query, now: float) -> None:
@@ -290,7 +297,7 @@ class WorkloadManager:
             if scheduler.auto_queues:
                 sharing.share_out(scheduler, self.live, passed, now)
             self.locks.admit_unwatched(now)
-        self.deliver()
+        self.ask_for_plans(now)
 
     def apply_sample(
         self, query: Query, attempt: int, measured: dict[str, float], runnable: float, now: float

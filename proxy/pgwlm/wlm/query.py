@@ -59,7 +59,7 @@ class Owner:
         raise NotImplementedError
 
     def explain(self, query: "Query") -> bool:
-        """Find the plan's cost for `WorkloadManager.costed`. Asked again until then, or False."""
+        """Find the plan's cost for `WorkloadManager.costed`. False if there is none to have."""
         return False
 
     def look_for_blockers(self) -> None:

@@ -194,6 +194,7 @@ class Scheduler:
     def costed(self, query: Query, cost: float, now: float) -> None:
         self.predictor.costed(query, cost)
         if query.state == WAITING:
+            self.room.plans.answered(self.predictor.is_unknown(query))
             self.place(query, now)
 
     def learn_from(self, query: Query, to_the_end: bool, now: float) -> None:

@@ -107,8 +107,7 @@ class ShortLane:
         Finding out if it could be restarted takes longer than most dashboard queries do.
         """
         profile, record = self._predictor.profile(query), query.client.record
-        steady = max(profile.runs, record.quick) >= ESTABLISHED_AFTER
-        if profile.erratic or not (steady or record.quick_and_new >= PROVEN_AFTER):
+        if profile.erratic or (profile.runs < ESTABLISHED_AFTER and record.quick < PROVEN_AFTER):
             return False
         return not self._distrusted or self._distrusted.get(query.user, 0.0) <= query.since
 

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Final
 
 from pgwlm.wlm.admission.line import Line, Place
+from pgwlm.wlm.admission.plans import Plans
 from pgwlm.wlm.admission.short_lane import ShortLane
 from pgwlm.wlm.admission.tries import Tries
 from pgwlm.wlm.auto.predictor import TINY_SECONDS, Predictor
@@ -44,6 +45,7 @@ class WaitingRoom:
         self.auto_line = Line()  # automatic queues share the server, and so one line
         self.overtaking = Line(shortest_first=True)
         self.tries = Tries()
+        self.plans = Plans()
         self.by_profile: dict[Profile, OrderedDict[Query, None]] = {}  # whose places depend on it
         self._lines: dict[QueueState, Line] = {}
         self._predictor = predictor
@@ -71,12 +73,14 @@ class WaitingRoom:
         place, shortcut = ticket.place, ticket.shortcut
         home.waiting += int(place is None)
         ticket.shortcut = None
-        ticket.wants_plan = False
+        if ticket.wants_plan and not self._predictor.wants_plan(query):
+            ticket.wants_plan = False
+            self.plans.forget(query)
         if home.auto or query.overran or self._lane.considers(query):
             ticket.predicted = self._predictor.seconds(query)
             ticket.wants_plan = self._predictor.wants_plan(query)
             if ticket.wants_plan:
-                query.review_at(query.since)
+                self.plans.want(query)
             line = self._shortcut_for(query, ticket.predicted)
             if line is not None:
                 ticket.shortcut = line.join(query, self._rank_in(line, query))
@@ -94,6 +98,8 @@ class WaitingRoom:
     def leave(self, query: Query, served_from: Line | None) -> None:
         ticket, profile = ticket_of(query), query.profile
         query.home.waiting -= 1
+        if ticket.wants_plan:
+            self.plans.forget(query)
         for place in (ticket.place, ticket.shortcut):
             _give_up(place, place is not None and place.line is served_from)
         if profile is not None and profile in self.by_profile:

@@ -10,7 +10,6 @@ from pgwlm.sql.statement import USER_FUNCTION
 from pgwlm.wire.messages import QUERY_CANCELED
 from pgwlm.wlm.admission.eviction import restart
 from pgwlm.wlm.admission.scheduler import Scheduler
-from pgwlm.wlm.admission.waiting_room import ticket_of
 from pgwlm.wlm.journal import Journal, RuleEvent
 from pgwlm.wlm.query import ABORTED, CANCELLED, REFUSED, SETTLING_SECONDS, Query, Verdict
 from pgwlm.wlm.queues.priority import CRITICAL, priority_name, within_bounds
@@ -279,11 +278,6 @@ class Enforcer:
                 )
                 self.stop(query, Verdict(REFUSED, QUERY_CANCELED, message, detail))
                 return
-        if ticket_of(query).wants_plan:
-            if owner.explain(query):
-                query.review_at(now)
-            else:
-                self._scheduler.costed(query, 0.0, now)
         if query.state == WAITING and _has_come(query, query.since + SETTLING_SECONDS, now):
             owner.wake()
         if query.noticed or self._notice_after == 0 or query.state != WAITING:

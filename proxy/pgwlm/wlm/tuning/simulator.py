@@ -185,6 +185,7 @@ class _Simulation:
         else:
             if query.due <= now:
                 manager.review(query, now)
+            manager.ask_for_plans(now)
             self._beat_by(now + _FAST_SAMPLES, now)
 
     def _comply(self, connection: _Connection, now: float) -> None:
