@@ -140,10 +140,13 @@ def test_a_client_that_gives_up_its_workers_while_others_wait_is_not_given_them_
 ):
     p = proxy("short_query_queue = false", "--cores", "1")
     clients = [p.connect() for _ in range(2)]
-    for client in clients:  # such a statement's plan isn't asked for, so this is the evidence
-        client.execute("DO $$ BEGIN WHILE clock_timestamp() < now() + '1 s' LOOP END LOOP; END $$")
-    giving_up = heavy_by_its_plan("set_config('max_parallel_workers', '0', false)")
-    after_a_full_server(db, p, clients, giving_up)
+    db.execute(
+        "CREATE FUNCTION spin(span interval) RETURNS void LANGUAGE plpgsql"
+        " AS $$ BEGIN WHILE clock_timestamp() < now() + span LOOP END LOOP; END $$"
+    )
+    giving_up = "SELECT set_config('max_parallel_workers', '0', false), spin('{} s')"
+    p.connect().execute(giving_up.format(2))  # its plan isn't asked for, so this is the evidence
+    after_a_full_server(db, p, clients, giving_up.format(0))
     assert [each.execute("SHOW max_parallel_workers").fetchone() for each in clients] == [
         ("0",)
     ] * 2
