@@ -104,6 +104,7 @@ def test_a_schema_of_the_first_release_upgrades_with_all_its_rows(db, proxy):
         " FROM information_schema.columns JOIN information_schema.tables"
         " USING (table_schema, table_name) WHERE table_schema = 'wlm'"
         " AND (table_type = 'BASE TABLE' OR table_name ~ '^s(tl|vl|vv_wlm_(query|history))')"
+        " AND NOT (table_name = 'svl_query_summary' AND column_name IN ('stm', 'seg', 'step'))"
         " AND table_name <> 'schema_versions' GROUP BY table_name"
     )
     before = [db.rows(select) for (select,) in everything]

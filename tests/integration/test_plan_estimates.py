@@ -59,7 +59,7 @@ def estimate(db):
         plans = plan.read_plans(connection.execute(plan.EXPLAIN.decode() + sql).fetchone()[0])
         relations = plan.scanned_relations(plans)
         sizes = connection.execute(plan.sizes_query(relations)).fetchone()[0] if relations else ""
-        return plan.estimate(plans, plan.read_sizes(relations, sizes))
+        return plan.estimate(plans, plan.read_sizes(relations, sizes)).metrics
 
     return of
 

@@ -93,6 +93,10 @@ def test_each_statement_shows_as_it_went_and_only_to_its_user(db, p, gate):
         " FROM sys_query_detail JOIN stl_scan s ON query_id = query"
         f" JOIN svl_query_report r USING (query) WHERE query = {first}"
     ) == [(50, 50, 50, 50, True)]
+    assert rows(
+        "SELECT max(abs(datediff(us, queue_start_time, queue_end_time) - total_queue_time)) < 5"
+        " FROM stl_wlm_query"
+    ) == [(True,)]
     assert rows(f"SELECT query FROM stv_exec_state WHERE query IN ({held}, {queued})") == [(held,)]
 
     bob = p.connect(db.role("bob"))
@@ -124,3 +128,52 @@ def test_a_resize_shows_until_the_statements_from_before_it_end(db, proxy, gate)
     for each in running:
         each.result()
     wait_until(lambda: sizes() == [(1, 1, 60, 60)], "the new sizes")
+
+
+def test_statements_of_one_transaction_share_an_xid(p):
+    client = p.wire()
+    for sql in (
+        *("NOTIFY a", "BEGIN", "NOTIFY b", "SAVEPOINT s", "ROLLBACK TO s", "NOTIFY c"),
+        *("COMMIT AND CHAIN", "NOTIFY d", "ROLLBACK", "BEGIN; NOTIFY e", "NOTIFY f", "COMMIT"),
+        "NOTIFY g",
+    ):
+        assert client.query(sql).error is None
+    assert client.query(
+        "SELECT listagg(right(text, 1)) WITHIN GROUP (ORDER BY starttime)"
+        " FROM stl_utilitytext GROUP BY xid ORDER BY xid"
+    ).rows == [("a",), ("bc",), ("d",), ("ef",), ("g",)]
+
+
+def test_a_plan_that_was_fetched_for_its_cost_gives_scan_counts(db, proxy, gate):
+    db.install()
+    db.execute("CREATE TABLE t AS SELECT generate_series(1, 50) n; ANALYZE t")
+    p = proxy("short_query_queue = true\n[[queue]]\nname = 'q'\nquery_concurrency = 1")
+    wait_until(lambda: db.rows("TABLE wlm.service_classes"), "the store")
+    running, client = gate.hold(p.connect()), p.connect()
+    client.execute("SELECT count(*) FROM t a, t b WHERE a.n < b.n AND a.n < 0")
+    gate.open()
+    running.result()
+    assert client.execute(
+        "SELECT service_class, scan_row_count, perm_table_name FROM stl_alert_event_log"
+        " JOIN stl_scan USING (query, slice, segment, step)"
+        " JOIN svl_query_metrics_summary USING (query)"
+    ).fetchall() == [(14, 50, "t")]
+
+
+def test_each_stay_of_a_statement_that_hopped_has_its_own_priority(db, proxy, gate):
+    db.install()
+    queue = "[[queue]]\nname = '{0}'\npriority = '{0}'\nquery_concurrency = 1\n"
+    group = "query_group = ['narrow']\n"
+    p = proxy(
+        queue.format("high") + group + "max_execution_time = 50\n" + queue.format("low") + group
+    )
+    wait_until(lambda: db.rows("TABLE wlm.service_classes"), "the store")
+    running, reader = gate.hold(narrow(p)), p.connect()
+    live = "SELECT query_priority FROM stv_wlm_query_state WHERE task = 1"
+    wait_until(lambda: reader.execute(live).fetchall() == [("Low",)], "the hop")
+    gate.open()
+    running.result()
+    assert reader.execute(
+        "SELECT task, query_priority, xid = query FROM stl_wlm_query"
+        " WHERE query IN (SELECT query FROM stl_wlm_query WHERE task = 1) ORDER BY task"
+    ).fetchall() == [(0, "High", True), (1, "Low", True)]

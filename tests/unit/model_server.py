@@ -32,7 +32,7 @@ DEFAULTS = {
     "transaction_read_only": "off",
 }
 REPORTED = ("application_name", "client_encoding", "session_authorization")
-SCAN = {"Node Type": "Seq Scan", "Schema": "public", "Relation Name": "t", "Total Cost": 1e6}
+SCAN = {"Node Type": "Seq Scan", "Schema": "public", "Relation Name": "t"}
 _TAKES_SNAPSHOT = ("SELECT", "INSERT", "WITH", "EXPLAIN", "DECLARE", "COPY")
 _WAITING = "waiting"
 
@@ -68,7 +68,7 @@ class Server:
         self.abilities = 0  # of its functions
         self.may_signal = ["u"]
         self.defaults = ["10", "5", "{}"]  # the role, the database, and their settings
-        self.plan = {**SCAN, "Plan Rows": 1000}
+        self.plan = {**SCAN, "Startup Cost": 0.0, "Total Cost": 1e6, "Plan Rows": 1000}
         self.blocked = []  # a pid, and those that block it
         self.catalog = []  # the answer to who owns the names of system tables
         self.holds = {"slow"}  # a statement with one of these words runs until that is taken out
@@ -199,7 +199,7 @@ class Backend:
     def _query(self, text):
         self.statements.pop("", None)
         self.portals.pop("", None)
-        statements = [each.strip() for each in text.split(";") if each.strip()] or [""]
+        statements = [each.strip() for each in _STATEMENT.findall(text) if each.strip()] or [""]
         for count, sql in enumerate(statements, 1):
             self._analyse(sql)
             if _returns_rows(sql):
@@ -387,6 +387,8 @@ class Backend:
             return ["[[0, 1000, 10, 81920, []]]"]
         if "pg_auth_members" in sql:
             return ["u", "staff"]
+        if "'pg_last_query_id'" in sql:
+            return []
         if "'installed'" in sql:
             return list(server.catalog)
         if "pg_my_temp_schema" in sql:
@@ -402,8 +404,17 @@ class Backend:
         if "pg_signal_backend" in sql:
             return list(server.may_signal)
         if found := re.search(r"'([ct]):', pg_catalog.int4pl\(0, (\d+)", sql):
-            return [self._signal(found[1], found[2])]
+            answer = self._signal(found[1], found[2])
+            return self._finish_cancel(answer) if sql.startswith("DO") else [answer]
         return None
+
+    def _finish_cancel(self, answer):
+        self._send("N", b"Mpgwlm runs CANCEL\0\0")
+        if answer == "f":
+            raise SqlError("42704")
+        self._send("N", f"Mpgwlm signalled{self._show('wlm.signalled')}\0\0".encode())
+        self._set("wlm.signalled", "", False)
+        return []
 
     def _signal(self, kind, pid):
         self._set("wlm.signalled", f"{self._show('wlm.signalled')} 0.0{kind}:{pid}", False)
@@ -485,6 +496,7 @@ class Backend:
         self.work = Work({**self.work.settings, name: value}, lasting, self.work.written)
 
 
+_STATEMENT = re.compile(r"(?:\$pgwlm\$.*?\$pgwlm\$|[^;])+")
 _SETTING = re.compile(r"(?:SET|SHOW) ?(?P<local>LOCAL )?(?P<name>[\w.]*)[ =]*(?P<value>.*)", re.S)
 
 

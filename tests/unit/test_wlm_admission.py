@@ -220,7 +220,7 @@ def test_time_ahead_of_sending_is_not_running_and_a_cache_hit_takes_no_slot():
     server.run(2)
     hit = Query(job.query.client, classify(b"TABLE t"), b"TABLE t", server.now - 1)
     assert manager.route(hit, server.now) is None
-    manager.served_from_cache(hit, server.now)
+    manager.served_from_cache(hit, 1, server.now)
     assert (hit.run.served_by, hit.waited, hit.last_wait) == ("cache", pytest.approx(1), 0)
     manager.prepared(job.query, server.now)
     server.run(0.9)

@@ -68,6 +68,7 @@ class Attempt:
         self.verdict: Verdict | None = None  # to replace the server's 57014, if that comes
         self.cancelled = False  # by its client
         self.wants_cost = self.wants_blockers = False
+        self.expected: Verdict | None = None  # the wording of a CANCEL that is on its way
         self.must_repeat = False  # what it has answered is void
         self.parses_before = 0
         self._context = context
@@ -118,11 +119,11 @@ class Attempt:
         if self.state != DONE:
             self._context.manager.costed(self.query, cost, self._context.clock())
 
-    def served(self, rows: int, size: int) -> None:
+    def served(self, rows: int, size: int, source_id: int) -> None:
         """By the cache."""
         self._enter(DONE)
         self.query.run.count(rows, size)
-        self._context.manager.served_from_cache(self.query, self._context.clock())
+        self._context.manager.served_from_cache(self.query, source_id, self._context.clock())
 
     def hold_clock(self) -> None:
         """The proxy's own questions are no part of its execution time."""
@@ -153,6 +154,9 @@ class Attempt:
 
     def note_cancel(self) -> None:
         self.cancelled = True
+
+    def expect_cancel(self, verdict: Verdict | None) -> None:
+        self.expected = verdict
 
     def stop(self, verdict: Verdict) -> None:
         """The caller cancels it."""
@@ -333,6 +337,9 @@ class Attempt:
                 self.must_repeat = True
                 return False
             self.reached_end()
+        if cancelled and self.verdict is None and self.expected is not None:
+            self.verdict = self.expected
+            self.query.set_verdict(self.expected)
         if cancelled and self.verdict is not None:
             self._outcome = self.verdict.outcome
             self._context.frontend.tell(self.verdict, "ERROR", self._context.state.encoding)

@@ -201,6 +201,9 @@ class Gate(Listener):
         return self._refusal is None
 
     def _begin(self, request: Request, query: Query, now: float) -> bool:
+        effects = request.batch.effects
+        if self.backend.status != IDLE or self.backend.executed or (effects and effects.begins):
+            self._context.state.add_to_transaction(query)
         attempt = self.attempt = Attempt(self._context, request, query, now)
         self._cleared = False
         if self._tenancy.is_shared():
@@ -239,7 +242,7 @@ class Gate(Listener):
             return
         if entry is not None:
             context.shared.cache.count_hit()
-            attempt.served(entry.rows, len(entry.replies))
+            attempt.served(entry.rows, len(entry.replies), entry.source_id)
             context.frontend.outbox.say(
                 entry.replies + messages.ready_for_query(self.backend.status)
             )
@@ -263,7 +266,8 @@ class Gate(Listener):
                 yield from ask(backend, SYNC_MESSAGE)  # an open Parse holds locks, and has a timer
             elif attempt.wants_cost:
                 can_plan = yield from tenancy.claim_at_once(None, None)
-                attempt.costed((yield from plan.cost(context, request)) if can_plan else 0.0)
+                cost = (yield from plan.cost(context, request, query)) if can_plan else 0.0
+                attempt.costed(cost)
             elif attempt.wants_blockers:
                 attempt.set_wants_blockers(False)
                 if (yield from tenancy.claim_at_once(None, None)):
@@ -382,7 +386,7 @@ class Gate(Listener):
         attempt, request = self.attempt, self._request
         running = attempt is not None and attempt.is_forwarded()
         if not running and request is not None and (attempt or request.work) is not None:
-            self.refuse(USER_CANCEL)
+            self.refuse((None if attempt is None else attempt.expected) or USER_CANCEL)
         if attempt is not None and running:
             attempt.note_cancel()
         if running or self.backend.is_busy():
@@ -480,7 +484,9 @@ class Gate(Listener):
         if effects is not None and effects.signals:
             instead = self._preflight.signals.reply(tag, data[at:end], self._sent_at)
             if instead is not None:
-                context.frontend.outbox.say(instead)
+                watched = attempt if attempt is not None and attempt.is_forwarded() else None
+                if instead and (watched is None or watched.reply(tag, instead, 0, len(instead))):
+                    context.frontend.outbox.say(instead)
                 return False
         if attempt is not None and attempt.is_forwarded() and not attempt.reply(tag, data, at, end):
             if attempt.state == CUT and attempt.verdict is not None:
@@ -550,11 +556,14 @@ class Gate(Listener):
         if backend is not context.backend:
             self._switch_to(context.backend)
         if attempt is not None:
+            way = self._detour
             self._let_go(not (backend.failed or attempt.must_repeat))
             if attempt.must_repeat and self._refusal is None:
                 self._repeat(attempt, now)
                 return
             attempt.set_down(context.backend.status == IN_TRANSACTION, now)
+            if way is not None:
+                way.sign_result()
         if self._refusal is None:
             self._end_batch(now)
 

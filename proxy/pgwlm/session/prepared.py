@@ -26,7 +26,7 @@ def opaque(kind: str) -> Prepared:
     statement = Statement()
     statement.kind = kind
     statement.count = 1
-    statement.needs_slot = statement.writes = True
+    statement.needs_slot = statement.is_query = statement.writes = True
     return Prepared(statement, b"")
 
 

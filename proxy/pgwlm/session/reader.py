@@ -221,10 +221,13 @@ class RequestReader:
         if whole and state.encoding != "utf-8":
             statement = _relabelled(statement, text, state.dialect, state.encoding)
         prepared = Prepared(statement, text, types, state.version)
-        if statement.special and (statement.rewritten is not None or statement.system_names):
+        if not statement.special:
+            return prepared
+        may_be_ours = bool(statement.system_names or statement.last_query_calls)
+        if may_be_ours or statement.rewritten is not None:
             self.shows_settings = self.shows_settings or statement.shows_setting
             self._replacement = prepared.message(name, prepared.server_text())
-            if statement.system_names:
+            if may_be_ours:
                 index = len(request.parts) + int(at > self.inbox.at)
                 request.rewritable = request.rewritable or []
                 request.rewritable.append((index, name, prepared))
@@ -294,6 +297,7 @@ class RequestReader:
         effects.changes_schema |= statement.changes_schema
         effects.signals |= statement.signals
         effects.shows_priority |= statement.shows_priority
+        effects.cancels += statement.cancels
         self._prepares_signal |= statement.signals
         effects.keeps = max(effects.keeps, statement.keeps)
         effects.resets |= bool(statement.sets) and _RESET.search(prepared.text) is not None
@@ -332,6 +336,7 @@ def _merge(merged: Statement | None, first: Statement, statement: Statement) -> 
     merged.count += statement.count
     merged.fingerprint = (merged.fingerprint * 31 + statement.fingerprint) % (1 << 61)
     merged.writes = merged.writes or statement.writes
+    merged.is_query = merged.is_query or statement.is_query
     merged.light = merged.light and statement.light
     merged.spared = merged.spared and statement.spared
     return merged

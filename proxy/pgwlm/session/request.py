@@ -30,6 +30,14 @@ class Prepared:
         """A Parse under that name, or without one a Query."""
         return messages.query(text) if name is None else messages.parse(name, text, self.types)
 
+    def settle_last_query_calls(self, text: bytes | None) -> None:
+        """The server is to get that text; None if the function that it calls is the user's own."""
+        self.statement = self.statement.copy()
+        if text is None:
+            self.statement.last_query_calls = 0
+        else:
+            self.statement.rewritten = text
+
     def names_no_system_table(self) -> None:
         """Its names proved to be the user's own, so running it again needs no refresh."""
         self.statement = self.statement.copy()
@@ -47,6 +55,7 @@ class Effects:
         self.changes_schema = False
         self.signals = False
         self.shows_priority = False
+        self.cancels: tuple[tuple[int, bytes], ...] = ()
         self.keeps = 0  # see `Statement.keeps`
         self.opening: bytes | None = None  # a BEGIN, or a SET TRANSACTION
         self.resets = False
@@ -91,7 +100,7 @@ class Request:
         self.repeatable = True  # sending it a second time would mean the same
         self.commit: Prepared | None = None  # needs no slot, but may fire deferred triggers
         self.reads_system_tables = False
-        # Texts that name system tables: their place in `parts`, and the name in their Parse.
+        # Texts whose names may be pgwlm's: their place in `parts`, and the name in their Parse.
         self.rewritable: list[tuple[int, bytes | None, Prepared]] | None = None
 
     def data(self) -> bytes:

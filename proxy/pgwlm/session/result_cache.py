@@ -28,8 +28,12 @@ class Entry:
         self.replies = b""
         self.rows = 0
         self.columns = 0
+        self.source_id = 0  # of the query that made it
         self.asked_at = asked_at  # no later than its snapshot
         self.allowed_at = asked_at  # when its role was last known to have the privileges
+
+    def was_made_by(self, query_id: int) -> None:
+        self.source_id = query_id
 
     def was_allowed(self, now: float) -> None:
         self.allowed_at = now

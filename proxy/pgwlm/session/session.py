@@ -178,6 +178,11 @@ class Session(Owner):
             if not (had_it and reached_backend):
                 self._link.call_later(0, cancel)
 
+    def expect_cancel(self, query: Query, verdict: Verdict | None) -> None:
+        attempt = self._gate.attempt
+        if attempt is not None and attempt.query is query:
+            attempt.expect_cancel(verdict)
+
     def later_statements(self) -> list[bytes]:
         attempt = self._gate.attempt
         more = None if attempt is None else attempt.request.more_work

@@ -6,6 +6,7 @@ from typing import Final, Protocol
 from pgwlm.session.pools import Pools
 from pgwlm.session.result_cache import ResultCache
 from pgwlm.session.waiting import Woken
+from pgwlm.sql.plan import Estimate
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.queues.rule_set import NO_MARK
 
@@ -42,7 +43,7 @@ class Shared:
         self._cached_under: tuple[int, object] = (0, None)
         self._purities: dict[str, dict[int, int]] = {}  # by name scope, then fingerprint
         self._purity_count = 0
-        self._estimates: dict[int, dict[str, float]] = {}
+        self._estimates: dict[int, Estimate] = {}
         self._answers_expire = 0.0
         manager.policy_changed = self.reloaded
         self.reloaded()
@@ -84,7 +85,7 @@ class Shared:
         known[fingerprint] = purity
         self._purity_count += 1
 
-    def estimates(self, now: float) -> dict[int, dict[str, float]]:
+    def estimates(self, now: float) -> dict[int, Estimate]:
         """From recent plans, for a statement that comes again with the same values."""
         self._expire(now)
         return self._estimates

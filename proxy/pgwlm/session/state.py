@@ -15,7 +15,7 @@ from pgwlm.sql.lexer import dialect_for
 from pgwlm.sql.quoting import literal
 from pgwlm.sql.statement import ANY_SETTING, WLM_SETTINGS
 from pgwlm.wire.messages import IDLE, IN_TRANSACTION
-from pgwlm.wlm.query import Client
+from pgwlm.wlm.query import Client, Query
 
 NO_SETTINGS: Final[dict[str, str]] = {}
 # What `load_labels` is given.
@@ -54,6 +54,7 @@ class SessionState:
         self.hears_notices = True
         self._shared = shared
         self._scope = ""
+        self._first_query: Query | None = None  # of the open transaction
         self._may_have_temp_objects = False
         self._set_in_transaction: set[str] = set()
         self._queue_settings_outside: dict[str, str] | None = NO_SETTINGS  # of any transaction
@@ -117,6 +118,12 @@ class SessionState:
         self.wrote_at, self.has_written = now, True
         self.version += 1
 
+    def add_to_transaction(self, query: Query) -> None:
+        if self._first_query is None:
+            self._first_query = query
+        elif self._first_query is not query:
+            query.run.follow(self._first_query)
+
     def took_snapshot(self) -> None:
         self.has_snapshot = True
 
@@ -140,13 +147,15 @@ class SessionState:
             only_read = client.in_transaction and not (self.has_written or client.mid_work)
             if effects.commits and not only_read:
                 self.may_have_written(now)
+            if effects.commits or (effects.ends_transaction and effects.begins):
+                self._first_query = None  # another transaction may have begun at once
             if effects.changes_schema:
                 self._may_have_temp_objects = self.has_changed_schema = True
         if status != IN_TRANSACTION or (effects is not None and effects.ends_transaction):
             self._may_have_reverted(status == IDLE)
         client.set_in_transaction(status != IDLE)
         if status == IDLE:
-            self.transaction_tags, self.has_written = None, False
+            self.transaction_tags, self._first_query, self.has_written = None, None, False
             client.set_mid_work(False)
             self.prepared.transaction_ended()
             if self.cursors.parked:

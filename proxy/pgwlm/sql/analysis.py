@@ -2,18 +2,27 @@
 
 from typing import Final
 
-from pgwlm.sql.command import EXPLAINABLE, Command
+from pgwlm.sql import last_query
+from pgwlm.sql.command import Command, runs_its_calls
 from pgwlm.sql.fingerprint import fingerprint, has_clock_constant
 from pgwlm.sql.lexer import Tokens
 from pgwlm.sql.light import is_light
 from pgwlm.sql.ocient_ddl import PROCEDURE, is_definition
 from pgwlm.sql.ocient_using import take_clauses
 from pgwlm.sql.settings import SettingChanges
-from pgwlm.sql.signal_calls import SIGNAL_FUNCTIONS, call_edits, report_edit
+from pgwlm.sql.signal_calls import (
+    SIGNAL_FUNCTIONS,
+    call_edits,
+    cancel_edit,
+    read_cancel,
+    report_edit,
+)
 from pgwlm.sql.splitting import split
 from pgwlm.sql.statement import (
+    AFTER_QUERY,
     ALL_NAMES,
     ANY_SETTING,
+    BEFORE_QUERY,
     BINDS_BACKEND,
     MARKS_BACKEND,
     MAY_LINGER,
@@ -42,7 +51,8 @@ _ABOUT_THE_BACKEND: Final = frozenset(
 _MAX_SIGNAL_CALLS: Final = 100  # in one statement
 _NOTABLE_NAMES: Final = (
     SYSTEM_TABLES | SYSTEM_FUNCTIONS | _SETTING_FUNCTIONS | _SEQUENCE_WRITERS
-) | {"generate_series", "pg_settings", *SIGNAL_FUNCTIONS, *_ABOUT_THE_BACKEND}
+) | {"generate_series", "pg_settings", last_query.NAME, *SIGNAL_FUNCTIONS, *_ABOUT_THE_BACKEND}
+_NOT_QUERIES: Final = frozenset({"ddl", "alter", "utility"})
 _DEFINITIONS: Final = frozenset({"create", "alter"})
 _NOTABLE_WORDS: Final = _NOTABLE_NAMES | {'"' + name for name in _NOTABLE_NAMES}
 
@@ -60,6 +70,7 @@ class Analysis:
         self._tokens = tokens
         self._settings = SettingChanges(tokens)
         self._system_names: dict[str, None] = {}
+        self._first_query = len(tokens.words)  # where it starts
         if ranges is not None and len(ranges) <= _MAX_STATEMENTS:
             self._analyse(ranges)
         tags = read_tags(tokens.comments) if tokens.comments else {}
@@ -93,6 +104,7 @@ class Analysis:
         statement.shows_priority = "priority" in settings.shown
         statement.setting_parameters = settings.setting_parameters()
         statement.system_names = tuple(self._system_names)
+        statement.is_query = self._first_query < len(tokens.words)
         statement.special = _is_special(statement)
         self.reads_constants = self.reads_constants or settings.reads_constants
 
@@ -132,6 +144,11 @@ class Analysis:
         elif first == "prepare":
             statement.deallocates += (self._object_name(start + 1),)
             statement.keeps = max(statement.keeps, MAY_LINGER)
+        elif first == "cancel":
+            cancel = read_cancel(tokens, start, end)
+            self._settings.edit([cancel_edit(tokens, start, end, cancel)])
+            statement.signals = True
+            statement.cancels += () if cancel is None else (cancel,)
         elif first == "savepoint":
             statement.controls_transaction = True
         elif first in ("listen", "unlisten"):
@@ -166,6 +183,8 @@ class Analysis:
         statement.with_hold = statement.with_hold or command.with_hold
         if statement.light and tokens.word(start) != "notify":
             statement.light = command.query >= 0 and is_light(tokens, command.query, end)
+        if not statement.light and kind not in _NOT_QUERIES:
+            self._first_query = min(self._first_query, start)
         if tokens.word(start) == "load" or command.with_hold:
             statement.keeps = max(
                 statement.keeps, MAY_LINGER if command.with_hold else MARKS_BACKEND
@@ -195,6 +214,12 @@ class Analysis:
                 statement.keeps = max(statement.keeps, kept)
             if name in SYSTEM_TABLES or (called and name in SYSTEM_FUNCTIONS):
                 self._system_names[name] = None
+                if name in SYSTEM_TABLES and statement.light:
+                    self._first_query = min(self._first_query, start)
+            elif last_query.is_call(tokens, at) and runs_its_calls(tokens, start, end):
+                follows = self._first_query < start
+                statement.last_query_calls |= AFTER_QUERY if follows else BEFORE_QUERY
+                statement.read = False  # neither a replica nor the cache has the answer
             elif name in _SETTING_FUNCTIONS:
                 self._settings.call(at)
             elif called and name in _SEQUENCE_WRITERS and statement.needs_slot:
@@ -206,21 +231,12 @@ class Analysis:
                 self.reads_constants = True  # its bounds decide whether it is light
             elif name == "pg_settings" and statement.writes:
                 self._settings.names[ANY_SETTING] = None
-        if signals and self._runs_its_calls(start, end):
+        if signals and runs_its_calls(tokens, start, end):
             edits = [edit for at in signals[:_MAX_SIGNAL_CALLS] for edit in call_edits(tokens, at)]
             statement.signals = statement.signals or bool(edits)
             self._settings.edit(
                 edits if is_last or not edits else [*edits, report_edit(tokens, end)]
             )
-
-    def _runs_its_calls(self, start: int, end: int) -> bool:
-        """Other statements store a call, as in a view, or only name the function, as in GRANT."""
-        tokens = self._tokens
-        if tokens.word(start) == "prepare":
-            return True
-        kind = Command(tokens, start, end).kind
-        stores = "materialized" in tokens.words[start:end]
-        return not stores and (kind in EXPLAINABLE or kind in ("copy_to", "explain", "call"))
 
     def _assume_the_worst_of_the_rest(self) -> None:
         """The last statement is longer than the lexer reads, so only its kind is known."""
@@ -253,4 +269,5 @@ def _is_special(statement: Statement) -> bool:
         or statement.closes
         or statement.deallocates
         or statement.system_names
+        or statement.last_query_calls
     )

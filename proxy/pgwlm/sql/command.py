@@ -169,3 +169,12 @@ class Command:
             explained = Command(tokens, at, self._end)
             self.writes = explained.writes
             self.changes_schema = explained.changes_schema
+
+
+def runs_its_calls(tokens: Tokens, start: int, end: int) -> bool:
+    """Other statements store a call, as in a view, or only name the function, as in GRANT."""
+    if tokens.word(start) == "prepare":
+        return True
+    kind = Command(tokens, start, end).kind
+    stores = "materialized" in tokens.words[start:end]
+    return not stores and (kind in EXPLAINABLE or kind in ("copy_to", "explain", "call"))

@@ -61,7 +61,8 @@ CHEAP_FUNCTIONS: Final = names(
     pg_describe_object pg_encoding_max_length pg_encoding_to_char pg_export_snapshot pg_has_role
     pg_identify_object pg_index_column_has_property pg_index_has_property pg_indexam_has_property
     pg_indexes_size pg_is_in_recovery pg_is_other_temp_schema pg_last_wal_receive_lsn
-    pg_last_wal_replay_lsn pg_last_xact_replay_timestamp pg_my_temp_schema pg_options_to_table
+    pg_last_query_id pg_last_wal_replay_lsn pg_last_xact_replay_timestamp pg_my_temp_schema
+    pg_options_to_table
     pg_partition_ancestors pg_partition_root pg_partition_tree pg_postmaster_start_time
     pg_relation_filenode pg_relation_filepath pg_relation_is_publishable pg_relation_is_updatable
     pg_relation_size pg_safe_snapshot_blocking_pids pg_sequence_last_value pg_show_all_settings

@@ -91,9 +91,22 @@ class _Visit:
         return _Visit(child, loops, part, self.processes, step)
 
 
-def estimate(plans: list[Node], sizes: dict[Relation, Size]) -> dict[str, float]:
+class Estimate:
+    def __init__(self, metrics: dict[str, float], table: str = "") -> None:
+        self.metrics = metrics
+        self.table = table  # of the largest scan; empty if that reads none, or several partitions
+
+    def with_highest(self, other: "Estimate") -> "Estimate":
+        mine, theirs = self.metrics, other.metrics
+        scans_more = theirs.get("scan_row_count", -1.0) > mine.get("scan_row_count", -1.0)
+        highest = {name: max(value, mine.get(name, value)) for name, value in theirs.items()}
+        return Estimate({**mine, **highest}, other.table if scans_more else self.table)
+
+
+def estimate(plans: list[Node], sizes: dict[Relation, Size]) -> Estimate:
     """The plan metrics. Row counts are those of the largest step, as in Redshift."""
     scans: dict[int, float] = {}
+    tables: dict[int, str] = {}
     joined = looped = foreign_rows = foreign_bytes = read = 0.0
     visits = [_Visit(plan, 1.0, 1.0, 1.0, id(plan)) for plan in plans]
     while visits:
@@ -111,9 +124,11 @@ def estimate(plans: list[Node], sizes: dict[Relation, Size]) -> dict[str, float]
         elif kind == "Function Scan" or _relation(node) is not None:
             rows, size = _scan(visit, sizes)
             scans[visit.step] = scans.get(visit.step, 0.0) + rows
+            name = node.get("Relation Name", "")
+            tables[visit.step] = name if tables.get(visit.step, name) == name else ""
             read += size
         visits.extend(_children(visit, rows))
-    return {
+    metrics = {
         "scan_row_count": float(round(max(scans.values(), default=0.0))),
         "join_row_count": float(round(joined)),
         "nested_loop_join_row_count": float(round(looped)),
@@ -122,6 +137,7 @@ def estimate(plans: list[Node], sizes: dict[Relation, Size]) -> dict[str, float]
         "query_blocks_read": read / _MEGABYTE,
         "query_cost": sum([_cost(plan) for plan in plans], 0.0),
     }
+    return Estimate(metrics, tables[max(scans, key=lambda step: scans[step])] if scans else "")
 
 
 def _scan(visit: _Visit, sizes: dict[Relation, Size]) -> tuple[float, float]:

@@ -56,7 +56,8 @@ _UNQUOTED_PASSWORD: Final = re.compile(
 _PLPGSQL_BLOCK: Final = re.compile(r"(\s*+do\s++)(\$\w*+\$)(.*)\2[\s;]*+", _FLAGS | re.IGNORECASE)
 
 _BAD_SETTING: Final = re.compile(
-    r'\A(priority|service class|wlm_query_slot_count|adjust\w+) "(?:.*"(?= is not )|.*)', _FLAGS
+    r'\A(priority|service class|wlm_query_slot_count|adjust\w+|enable_\w+) "(?:.*"(?= is not )|.*)',
+    _FLAGS,
 )
 _OPENING_COMMENT: Final = re.compile(rf"\s*+({_COMMENT})", _FLAGS)
 _SPACED_PAIR: Final = re.compile(r"\s=|=\s")

@@ -3,12 +3,18 @@
 from typing import Final
 
 from pgwlm.sql.lexer import ESCAPED_NAME, NUMBER, PARAMETER, STRING, Tokens, as_text, is_name
-from pgwlm.sql.statement import ANY_SETTING, WLM_SETTINGS
+from pgwlm.sql.statement import ANY_SETTING, USE_CACHE, WLM_SETTINGS
 
 _CLIENT_NAMES: Final = {server: client for client, server in WLM_SETTINGS.items()}
 
 # Ocient leaves out TO, and writes RESET for DEFAULT.
 _OCIENT_SETTINGS: Final = ("priority", "adjustfactor", "adjusttime", "serviceclass")
+
+# The server's own SHOW would give nothing before the first SET, and afterwards the value as typed.
+_SHOW_USE_CACHE: Final = (
+    f"SELECT CASE WHEN NULLIF(pg_catalog.current_setting('{WLM_SETTINGS[USE_CACHE]}'), '')::boolean"
+    f" IS FALSE THEN 'off' ELSE 'on' END AS {USE_CACHE}"
+)
 
 _TRANSACTION: Final = ("transaction_isolation", "transaction_read_only", "transaction_deferrable")
 _PHRASES: Final[dict[str, tuple[str, ...]]] = {
@@ -64,8 +70,10 @@ class SettingChanges:
             self._assign(name, "", False)
 
     def show(self, start: int) -> None:
-        name = self._rename(start + 1)[0]
-        if name in WLM_SETTINGS:
+        tokens = self._tokens
+        if tokens.name(start + 1) == USE_CACHE and tokens.word(start + 2) in (";", ""):
+            self.edit([(tokens.starts[start], tokens.ends[start + 1], _SHOW_USE_CACHE)])
+        elif (name := self._rename(start + 1)[0]) in WLM_SETTINGS:
             self.shown.append(name)
 
     def alter(self, start: int) -> None:

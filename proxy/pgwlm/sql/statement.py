@@ -27,6 +27,8 @@ KINDS: Final = (
 # Longer text is streamed to the server unread, as a statement about which nothing is known.
 MAX_ANALYSED_BYTES: Final = 1 << 20
 
+USE_CACHE: Final = "enable_result_cache_for_session"
+
 # The settings that clients use, and the custom parameters that hold them on the server. Each
 # pair has one length, so that rewriting moves no error position.
 WLM_SETTINGS: Final = {
@@ -36,12 +38,17 @@ WLM_SETTINGS: Final = {
     "adjustfactor": "wlm.adfactor",
     "adjusttime": "wlm.adtime",
     "serviceclass": "wlm.svcclass",
+    USE_CACHE: "wlm.use_result_cache_in_session",
 }
 
 # Where a rewritten pg_cancel_backend or pg_terminate_backend notes its argument, and where it
 # finds the pids that it must leave to the proxy.
 SIGNALLED_PIDS: Final = "wlm.signalled"
 RESERVED_PIDS: Final = "wlm.reserved"
+
+# Where a call of pg_last_query_id stands: before the first query of its text, or after it.
+BEFORE_QUERY: Final = 1
+AFTER_QUERY: Final = 2
 
 # What a statement means for its client's freedom to change backends.
 MAY_LINGER: Final = 1  # it may leave something there that the server can report, as LISTEN does
@@ -64,6 +71,7 @@ class Statement:
         self.read: bool = False  # a lone SELECT, COPY TO STDOUT or CREATE TABLE AS, by its words
         self.writes: bool = False  # by its words, it writes or locks rows
         self.spared: bool = False  # holds a COPY FROM, ALTER, ANALYZE or VACUUM, and no other work
+        self.is_query: bool = False  # as Redshift counts: no ping, catalog query, DDL or utility
         self.explainable: bool = False  # a lone statement that EXPLAIN accepts
         self.tags: dict[str, str] = {}  # from comments; "tool" and "user" where a tool says so
 
@@ -77,6 +85,8 @@ class Statement:
         self.fires_triggers: bool = False  # deferred ones, by COMMIT or SET CONSTRAINTS
         self.changes_schema: bool = False  # DDL, GRANT, REVOKE, CALL, or a DO that may hold DDL
         self.signals: bool = False  # it calls pg_cancel_backend or its kin, or prepares a call
+        self.cancels: tuple[tuple[int, bytes], ...] = ()  # the pid and message of each CANCEL
+        self.last_query_calls: int = 0  # BEFORE_QUERY, AFTER_QUERY or both
         self.keeps: int = 0  # or MAY_LINGER, BINDS_BACKEND or MARKS_BACKEND
         self.sets: tuple[str, ...] = ()  # lower case, as the client names them; or ANY_SETTING
         self.leading_settings: dict[str, str] = {}  # WLM settings set before the work; "" resets
@@ -102,6 +112,7 @@ class Statement:
         twin.read = self.read
         twin.writes = self.writes
         twin.spared = self.spared
+        twin.is_query = self.is_query
         twin.explainable = self.explainable
         twin.tags = self.tags
         twin.special = self.special
@@ -113,6 +124,8 @@ class Statement:
         twin.fires_triggers = self.fires_triggers
         twin.changes_schema = self.changes_schema
         twin.signals = self.signals
+        twin.cancels = self.cancels
+        twin.last_query_calls = self.last_query_calls
         twin.keeps = self.keeps
         twin.sets = self.sets
         twin.leading_settings = self.leading_settings
@@ -133,7 +146,7 @@ def unknown_statement() -> Statement:
     statement = Statement()
     statement.kind = "unknown"
     statement.count = 1
-    statement.needs_slot = statement.writes = statement.special = True
+    statement.needs_slot = statement.is_query = statement.writes = statement.special = True
     statement.may_copy_in = statement.ends_transaction = statement.changes_schema = True
     statement.controls_transaction = True
     statement.sets = (ANY_SETTING,)

@@ -62,9 +62,9 @@ def resume(query: Query, now: float) -> None:
 
 
 def rerun(query: Query, now: float) -> None:
-    """After a restart, only the peaks of the last run still count."""
+    """After a restart, only the last run's peaks and plan still count."""
     last, query.run = query.run, Run(now)
-    query.run.keep_peaks_of(last)
+    query.run.keep_findings_of(last)
     query.attempt += 1
 
 
@@ -86,9 +86,9 @@ def count_as_waiting(query: Query, now: float) -> None:
     query.waited = query.run.earlier_waits = now - query.arrived_at
 
 
-def serve_from_cache(query: Query, now: float) -> None:
+def serve_from_cache(query: Query, source_id: int, now: float) -> None:
     count_as_waiting(query, now)
-    query.run.served_by = "cache"
+    query.run.served_by, query.run.source_id = "cache", source_id
     query.run.started_at = now
 
 

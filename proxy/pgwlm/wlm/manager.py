@@ -86,7 +86,7 @@ class WorkloadManager:
         if client.counted_in is not None:
             client.counted_in.connections -= 1
             client.counted_in = None
-        client.query = None
+        client.query = client.last_query = None
         self.release_kept_slot(client, now)
 
     def change_backend(self, client: Client, pid: int | None) -> None:
@@ -242,10 +242,10 @@ class WorkloadManager:
         """For a query that is not yet submitted. The wait counts towards its max_queue_time."""
         lifecycle.count_as_waiting(query, now)
 
-    def served_from_cache(self, query: Query, now: float) -> None:
+    def served_from_cache(self, query: Query, source_id: int, now: float) -> None:
         """For a query that was routed, and never submitted."""
         query.client.query = query
-        lifecycle.serve_from_cache(query, now)
+        lifecycle.serve_from_cache(query, source_id, now)
         self.finish(query, COMPLETED, now)
 
     def run_on_replica(self, query: Query, url: str, pid: int, now: float) -> None:
@@ -549,6 +549,8 @@ class WorkloadManager:
 
     def _count(self, query: Query, now: float) -> None:
         home, run = query.home, query.run
+        if query.statement.is_query:
+            query.client.last_query = query
         home.outcomes[query.outcome] += 1
         home.wait_seconds.add(query.waited)
         if run.started_at:

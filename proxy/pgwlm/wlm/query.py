@@ -75,6 +75,9 @@ class Owner:
     def signalled(self, terminates: bool, at: float, reached_backend: bool) -> None:
         """Someone who may do so called pg_cancel_backend or pg_terminate_backend at that time."""
 
+    def expect_cancel(self, query: "Query", verdict: Verdict | None) -> None:
+        """The error to give if a signal cancels the query. None takes it back."""
+
     def crash(self) -> None:
         """One of these calls has raised an exception. Drop the connection, whatever its state."""
 
@@ -112,6 +115,7 @@ class Client:
         self.mid_work = False  # it has written in its transaction, or is part-way through a cursor
         self.hurried = False  # it has left, and what it sent goes to the front of the line
         self.query: Query | None = None  # its current statement, or its last
+        self.last_query: Query | None = None  # the last that ended, of those with `is_query`
         self.counted_in: QueueState | None = None  # whose max_connections it counts against
         self.kept: Grant | None = None  # a slot that it keeps between two statements
         self.kept_since = 0.0
@@ -156,6 +160,9 @@ class Run:
         self.seconds = 0.0  # of running, up to `Query.since`
         self.earlier_waits = 0.0  # the part of `Query.waited` before it was last submitted
         self.served_by = ""  # "replica" or "cache", if not its own backend
+        self.source_id = 0  # of the query whose result the cache gave it
+        self.first_of_transaction: Query | None = None  # if that is another query
+        self.scanned_table = ""  # by the largest scan of its plan
         self.replica = ""  # that replica's URL
         self.replica_pid = 0
         self.supervised = False  # rules watch it, but it takes no slot
@@ -188,7 +195,11 @@ class Run:
         for name, value in measured.items():
             peaks[name] = max(value, peaks.get(name, value))
 
-    def keep_peaks_of(self, earlier: "Run") -> None:
+    def follow(self, first: "Query") -> None:
+        self.first_of_transaction = first
+
+    def keep_findings_of(self, earlier: "Run") -> None:
+        self.scanned_table = earlier.scanned_table
         self.peaks, self.measured_at = earlier.peaks, earlier.measured_at
 
 
@@ -312,8 +323,8 @@ class Query:
     def set_purity(self, purity: int) -> None:
         self.purity = purity
 
-    def set_estimates(self, estimated: dict[str, float] | None) -> None:
-        self.estimated = estimated
+    def set_estimates(self, estimated: dict[str, float] | None, table: str = "") -> None:
+        self.estimated, self.run.scanned_table = estimated, table
 
     def set_verdict(self, verdict: Verdict | None) -> None:
         self.verdict = verdict

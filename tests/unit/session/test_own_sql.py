@@ -130,7 +130,7 @@ def test_a_waiter_in_an_automatic_queue_is_costed_unseen(start):
     client.send(READ)
     world.wait(1)
     world.release()
-    assert plans_asked(client) == ["EXPLAIN EXECUTE _pgwlm_plan"]
+    assert plans_asked(client) == ["EXPLAIN (FORMAT JSON, VERBOSE) EXECUTE _pgwlm_plan"]
     assert (client.read(), client.backend.ran) == ("T C Z:I", [READ])
 
 

@@ -1,18 +1,19 @@
 -- Redshift's views of statements, beyond those of workload management. As in views.sql, a column is
 -- never removed, moved or given another type. Slices, segments and steps are not known, so a
--- statement has one row where Redshift has one for each of those.
+-- statement has one row where Redshift has one for each of those. -1 is how Redshift marks a row
+-- that is about the whole statement, and unlike NULL it lets such rows be joined.
 
 CREATE OR REPLACE VIEW wlm.visible_statements AS
 SELECT false AS live, userid, user_name, query, pid, database, query_group, kind, outcome, error,
        arrived_at, started_at, ended_at, queue_time, exec_time, returned_rows, returned_bytes,
        memory, metrics, estimates, service_class, queue_name, priority_name, served_by, fingerprint,
-       querytxt
+       querytxt, xid, source_query, scanned_table
 FROM wlm.svv_wlm_query_history
 UNION ALL
 SELECT true, userid, user_name, query, pid, database, query_group, kind, outcome, NULL,
        arrived_at, started_at, ended_at, queue_time, exec_time, returned_rows, returned_bytes,
        memory, metrics, estimates, service_class, queue_name, priority_name, served_by, fingerprint,
-       querytxt
+       querytxt, xid, source_query, scanned_table
 FROM wlm.visible_live;
 
 -- Redshift's own wording, which scripts search for. A loop over an index is PostgreSQL's ordinary
@@ -26,7 +27,7 @@ RETURN CASE WHEN wlm.metric(estimates, 'nested_loop_join_row_count') > 0
 
 CREATE OR REPLACE VIEW wlm.sys_query_history AS
 SELECT userid AS user_id, query AS query_id,
-       coalesce(nullif(query_group, ''), 'default') AS query_label, NULL::bigint AS transaction_id,
+       coalesce(nullif(query_group, ''), 'default') AS query_label, xid AS transaction_id,
        pid AS session_id, database AS database_name,
        CASE WHEN kind IN ('select', 'insert', 'update', 'delete') THEN upper(kind)
             WHEN kind = 'copy_from' THEN 'COPY'
@@ -52,21 +53,20 @@ SELECT userid AS user_id, query AS query_id,
        lower(priority_name) AS query_priority,
        (service_class = 14)::text AS short_query_accelerated, NULL::text AS user_query_hash,
        fingerprint::text AS generic_query_hash, NULL::int AS query_hash_version,
-       CASE WHEN served_by IS DISTINCT FROM 'cache' THEN 0::bigint END AS result_cache_query_id,
+       CASE served_by WHEN 'cache' THEN source_query ELSE 0 END AS result_cache_query_id,
        user_name AS username
 FROM wlm.visible_statements;
 
 -- No more text is kept than fits one of Redshift's pieces.
 CREATE OR REPLACE VIEW wlm.sys_query_text AS
-SELECT userid AS user_id, query AS query_id, NULL::bigint AS transaction_id, pid AS session_id,
+SELECT userid AS user_id, query AS query_id, xid AS transaction_id, pid AS session_id,
        arrived_at AS start_time, 0 AS sequence, querytxt AS text
 FROM wlm.visible_statements;
 
--- -1 is how Redshift marks a row that is about the whole statement.
 CREATE OR REPLACE VIEW wlm.sys_query_detail AS
 SELECT userid AS user_id, query AS query_id, 1 AS child_query_sequence, -1 AS stream_id,
        -1 AS segment_id, -1 AS step_id, NULL::text AS step_name, NULL::int AS table_id,
-       NULL::text AS table_name, NULL::text AS is_rrscan, started_at AS start_time,
+       scanned_table AS table_name, NULL::text AS is_rrscan, started_at AS start_time,
        ended_at AS end_time, exec_time AS duration, wlm.alert(estimates) AS alert,
        NULL::bigint AS input_bytes, (estimates -> 'scan_row_count')::bigint AS input_rows,
        returned_bytes AS output_bytes, returned_rows AS output_rows,
@@ -82,7 +82,7 @@ FROM wlm.visible_statements WHERE started_at IS NOT NULL;
 -- Text, in pieces of 200 characters.
 
 CREATE OR REPLACE VIEW wlm.visible_text AS
-SELECT live, userid, NULL::bigint AS xid, pid, query,
+SELECT live, userid, xid, pid, query,
        coalesce(nullif(query_group, ''), 'default') AS label, arrived_at AS starttime,
        ended_at AS endtime, sequence,
        CASE WHEN kind IN ('ddl', 'alter') THEN 'DDL' WHEN kind = 'utility' THEN 'UTILITY'
@@ -113,12 +113,14 @@ FROM wlm.visible_text WHERE NOT live;
 -- Logs.
 
 CREATE OR REPLACE VIEW wlm.svl_qlog AS
-SELECT userid, query, xid, pid, starttime, endtime, wlm.microseconds(starttime, endtime) AS elapsed,
-       aborted, label, left(querytxt, 60) AS substring, NULL::bigint AS source_query,
-       CASE concurrency_scaling_status WHEN 1 THEN '1 - Ran on a Concurrency Scaling cluster'
+SELECT userid, query, xid, pid, arrived_at AS starttime, ended_at AS endtime,
+       wlm.microseconds(arrived_at, ended_at) AS elapsed, (outcome <> 'completed')::int AS aborted,
+       coalesce(nullif(query_group, ''), 'default') AS label, left(querytxt, 60) AS substring,
+       source_query,
+       CASE served_by WHEN 'replica' THEN '1 - Ran on a Concurrency Scaling cluster'
             ELSE '0 - Ran on the main cluster' END AS concurrency_scaling_status_txt,
        NULL::int AS from_sp_call
-FROM wlm.stl_query;
+FROM wlm.svv_wlm_query_history WHERE kind NOT IN ('ddl', 'alter', 'utility');
 
 CREATE OR REPLACE VIEW wlm.stl_error AS
 SELECT userid, 'pgwlm'::text AS process, recordtime, pid, NULL::int AS errcode, NULL::text AS file,
@@ -126,35 +128,37 @@ SELECT userid, 'pgwlm'::text AS process, recordtime, pid, NULL::int AS errcode, 
 FROM wlm.stl_wlm_error;
 
 CREATE OR REPLACE VIEW wlm.stl_alert_event_log AS
-SELECT userid, query, NULL::int AS slice, NULL::int AS segment, NULL::int AS step, pid,
-       NULL::bigint AS xid, wlm.alert(estimates) AS event,
+SELECT userid, query, -1 AS slice, -1 AS segment, -1 AS step, pid, xid,
+       wlm.alert(estimates) AS event,
        'Check that each join has a condition that an index or a hash can serve'::text AS solution,
        started_at AS event_time
 FROM wlm.visible_statements WHERE wlm.alert(estimates) IS NOT NULL AND started_at IS NOT NULL;
 
 -- Steps.
 
+-- The label of a row that spilled names the steps that can, as it is not known which of them did.
 CREATE OR REPLACE VIEW wlm.svl_query_report AS
-SELECT step.userid, query, NULL::int AS slice, seg AS segment, step, started_at AS start_time,
-       ended_at AS end_time, maxtime AS elapsed_time, rows, bytes, label, is_diskbased, workmem,
-       is_rrscan, is_delayed_scan, rows_pre_filter
+SELECT step.userid, query, -1 AS slice, -1 AS segment, -1 AS step, started_at AS start_time,
+       ended_at AS end_time, maxtime AS elapsed_time, rows, bytes,
+       CASE is_diskbased WHEN 't' THEN 'sort, hash or save' ELSE label END AS label,
+       is_diskbased, workmem, is_rrscan, is_delayed_scan, rows_pre_filter
 FROM wlm.svl_query_summary step JOIN wlm.svv_wlm_query_history USING (query);
 
 CREATE OR REPLACE VIEW wlm.stl_scan AS
-SELECT userid, query, NULL::int AS slice, NULL::int AS segment, NULL::int AS step,
+SELECT userid, query, -1 AS slice, -1 AS segment, -1 AS step,
        started_at AS starttime, ended_at AS endtime, NULL::int AS tasknum, NULL::bigint AS rows,
        NULL::bigint AS bytes, NULL::bigint AS fetches, NULL::int AS type, NULL::int AS tbl,
        NULL::text AS is_rrscan, NULL::int AS num_parts, NULL::text AS is_delayed_scan,
        (estimates -> 'scan_row_count')::bigint AS rows_pre_filter,
        (estimates -> 'scan_row_count')::bigint AS rows_pre_user_filter,
-       NULL::text AS perm_table_name, NULL::text AS is_rlf_scan
+       scanned_table AS perm_table_name, NULL::text AS is_rlf_scan
 FROM wlm.svv_wlm_query_history
 WHERE started_at IS NOT NULL AND served_by IS DISTINCT FROM 'cache'
   AND (kind IN ('select', 'update', 'delete', 'merge', 'copy_to', 'create_table_as')
        OR wlm.metric(estimates, 'scan_row_count') > 0);
 
 CREATE OR REPLACE VIEW wlm.stv_exec_state AS
-SELECT userid, query, NULL::int AS slice, NULL::int AS segment, NULL::int AS step,
+SELECT userid, query, -1 AS slice, -1 AS segment, -1 AS step,
        started_at AS starttime, ended_at AS currenttime, NULL::int AS tasknum,
        returned_rows AS rows, returned_bytes AS bytes, kind AS label,
        CASE sign(wlm.metric(metrics, 'query_temp_blocks_to_disk')) WHEN 1 THEN 't' WHEN 0 THEN 'f'

@@ -33,7 +33,7 @@ DECLARE
                error, user_name, database, query_group, application_name, client_address, reason,
                coalesce((SELECT roles FROM wlm.visible_role_sets WHERE role_set = log.role_set),
                         roles) AS roles,
-               settings, tags, querytxt, role_set
+               settings, tags, querytxt, role_set, xid, source_query, scanned_table
         FROM wlm.query_log log';
 BEGIN
     IF current_setting('server_version_num')::int >= 150000 THEN
@@ -85,7 +85,7 @@ RETURN CASE service_class WHEN 5 THEN 'Service class for super user'
 -- Statements now.
 
 CREATE OR REPLACE VIEW wlm.stv_wlm_query_state AS
-SELECT NULL::bigint AS xid, hops AS task, query, service_class, slot_count,
+SELECT xid, hops AS task, query, service_class, slot_count,
        entered_at AS wlm_start_time, outcome AS state, queue_time, exec_time,
        priority_name AS query_priority
 FROM wlm.visible_live;
@@ -100,7 +100,7 @@ SELECT service_class, hops AS task, query, slot_count, started_at AS start_time,
 FROM wlm.visible_live WHERE outcome <> 'QueuedWaiting';
 
 CREATE OR REPLACE VIEW wlm.stv_inflight AS
-SELECT userid, NULL::int AS slice, query, query_group AS label, NULL::bigint AS xid, pid,
+SELECT userid, NULL::int AS slice, query, query_group AS label, xid, pid,
        started_at AS starttime, left(querytxt, 100) AS text, 0 AS suspended,
        NULL::int AS insert_pristine,
        (served_by IS NOT DISTINCT FROM 'replica')::int AS concurrency_scaling_status
@@ -133,8 +133,11 @@ WHERE own.query IS NOT NULL
 -- History.
 
 CREATE OR REPLACE VIEW wlm.stl_wlm_query AS
-SELECT userid, NULL::bigint AS xid, hops AS task, query, service_class, slot_count,
-       entered_at AS service_class_start_time, entered_at AS queue_start_time,
+SELECT userid, xid, hops AS task, query, service_class, slot_count,
+       entered_at AS service_class_start_time,
+       -- A look in the cache comes before the wait, and is no part of it.
+       greatest(entered_at, coalesce(started_at, ended_at) - queue_time * interval '1 microsecond')
+           AS queue_start_time,
        coalesce(started_at, ended_at) AS queue_end_time,
        CASE hops WHEN 0 THEN queue_time
                  ELSE wlm.microseconds(entered_at, coalesce(started_at, ended_at)) END
@@ -149,7 +152,7 @@ SELECT userid, NULL::bigint AS xid, hops AS task, query, service_class, slot_cou
        wlm.class_name(service_class, queue_name) AS service_class_name
 FROM wlm.svv_wlm_query_history
 UNION ALL
-SELECT userid, NULL, hop, query, service_class, slot_count, entered_at, entered_at,
+SELECT userid, xid, hop, query, service_class, slot_count, entered_at, entered_at,
        coalesce(started_at, left_at), wlm.microseconds(entered_at, coalesce(started_at, left_at)),
        coalesce(started_at, left_at), left_at,
        wlm.microseconds(coalesce(started_at, left_at), left_at), left_at, 'Evicted', NULL,
@@ -166,14 +169,14 @@ SELECT userid, ended_at AS recordtime, pid, error AS error_string
 FROM wlm.svv_wlm_query_history WHERE error IS NOT NULL;
 
 CREATE OR REPLACE VIEW wlm.stl_query AS
-SELECT userid, query, coalesce(nullif(query_group, ''), 'default') AS label, NULL::bigint AS xid,
+SELECT userid, query, coalesce(nullif(query_group, ''), 'default') AS label, xid,
        pid, database, querytxt, arrived_at AS starttime, ended_at AS endtime,
        (outcome <> 'completed')::int AS aborted, NULL::int AS insert_pristine,
        (served_by IS NOT DISTINCT FROM 'replica')::int AS concurrency_scaling_status
 FROM wlm.svv_wlm_query_history WHERE kind NOT IN ('ddl', 'alter', 'utility');
 
 CREATE OR REPLACE VIEW wlm.svl_query_queue_info AS
-SELECT database, query, NULL::bigint AS xid, userid, left(querytxt, 100) AS querytxt,
+SELECT database, query, xid, userid, left(querytxt, 100) AS querytxt,
        arrived_at AS queue_start_time, started_at AS exec_start_time, service_class,
        slot_count AS slots, queue_time / 1000000 AS queue_elapsed,
        exec_time / 1000000 AS exec_elapsed, (queue_time + exec_time) / 1000000 AS wlm_total_elapsed,
@@ -231,7 +234,7 @@ FROM wlm.svl_query_metrics_summary;
 
 -- Samples that stop in the first half of a statement don't show that it never spilled.
 CREATE OR REPLACE VIEW wlm.svl_query_summary AS
-SELECT userid, query, NULL::int AS stm, NULL::int AS seg, NULL::int AS step, exec_time AS maxtime,
+SELECT userid, query, -1 AS stm, -1 AS seg, -1 AS step, exec_time AS maxtime,
        exec_time AS avgtime, returned_rows AS rows, returned_bytes AS bytes,
        returned_rows * 1e6::float8 / nullif(exec_time, 0) AS rate_row,
        returned_bytes * 1e6::float8 / nullif(exec_time, 0) AS rate_byte, kind AS label,

@@ -15,17 +15,19 @@ from typing import Final
 
 from pgwlm.sql.masking import display_tag
 from pgwlm.sql.redaction import HIDDEN, kept_message, kept_tags, kept_text
-from pgwlm.sql.statement import Statement
+from pgwlm.sql.statement import USE_CACHE, Statement
 from pgwlm.wlm.journal import MAX_KEPT_TEXT, RuleEvent
 from pgwlm.wlm.manager import WorkloadManager
 from pgwlm.wlm.query import OUTCOMES, Client, Query
+from pgwlm.wlm.queues.client_settings import problem_with
 from pgwlm.wlm.queues.priority import parse_priority, priority_name
 from pgwlm.wlm.ticket import WAITING
 
 # In the order in which they are encoded.
 QUERY_COLUMNS: Final = (
     *("query", "arrived_at", "entered_at", "ended_at", "queue_time", "exec_time"),
-    *("returned_rows", "returned_bytes", "memory", "started_at", "metrics", "estimates", "error"),
+    *("returned_rows", "returned_bytes", "memory", "xid", "started_at"),
+    *("metrics", "estimates", "error", "source_query", "scanned_table"),
     *("proxy", "pid", "userid", "superuser", "user_name", "database", "client_address"),
     *("application_name", "role_set", "query_group", "settings"),
     *("service_class", "slot_count", "hops", "would_wait", "priority", "priority_name"),
@@ -34,7 +36,7 @@ QUERY_COLUMNS: Final = (
 )
 HOP_COLUMNS: Final = (
     *("query", "entered_at", "started_at", "left_at", "userid", "hop", "service_class"),
-    *("slot_count", "restarted", "queue_name", "priority_name"),
+    *("slot_count", "restarted", "queue_name", "priority_name", "xid"),
 )
 RULE_COLUMNS: Final = (
     *("query", "fired_at", "userid", "service_class", "observed", "queue_name", "rule", "action"),
@@ -52,9 +54,9 @@ _SERVER_EPOCH: Final = 946_684_800  # 2000-01-01
 
 # A row is its number of fields, then each field's length and bytes.
 _NULL: Final = b"\xff\xff\xff\xff"
-_NOTHING_NOTED: Final = _NULL * 3
+_NOTHING_NOTED: Final = _NULL * 5
 _JSONB: Final = "\x01"  # the version of its format, which the text follows
-_pack_head: Final = Struct(">h" + "iq" * 9).pack
+_pack_head: Final = Struct(">h" + "iq" * 10).pack
 _pack_bigint: Final = Struct(">iq").pack
 _pack_length: Final = Struct(">i").pack
 
@@ -134,6 +136,7 @@ class Encoder:
             + _fixed("iii", self.user_ids[query.user], hop, stay.service_class)
             + _fixed("i?", stay.slot_count, stay.restarted)
             + self._texts(stay.queue_name, priority_name(stay.priority).title())
+            + _fixed("q", self._xid(query))
             for hop, stay in enumerate(query.stays or ())
         )
 
@@ -162,14 +165,19 @@ class Encoder:
             8, query.run.rows,
             8, query.run.bytes,
             8, query.run.memory,
+            8, self._xid(query),
         )  # fmt: skip
         started_at = query.run.started_at
         started = _pack_bigint(8, int((epoch + started_at) * 1e6)) if started_at else _NULL
-        noted = query.run.peaks or query.estimated or query.verdict
+        noted = query.run.peaks or query.estimated or query.verdict or query.run.source_id
         notes = self._notes(query, ended) if noted else _NOTHING_NOTED
         statement = self._statements.get(query.statement) or self._statement(query)
         sender, placement = self._sender(query), self._placement(query, outcome)
         return b"".join((head, started, notes, sender, placement, statement, self._sql_of(query)))
+
+    def _xid(self, query: Query) -> int:
+        first = query.run.first_of_transaction
+        return query.id if first is None else self._manager.journal.number(first)
 
     def _sql_of(self, query: Query) -> bytes:
         key = (query.text[:MAX_KEPT_TEXT], query.encoding)
@@ -180,6 +188,7 @@ class Encoder:
 
     def _notes(self, query: Query, ended: float) -> bytes:
         verdict, error = query.verdict, _NULL
+        table = "" if self._mode == "none" else query.run.scanned_table
         if verdict is not None and verdict.outcome == query.outcome:
             message = kept_message(verdict.message, self._mode)
             error = self._texts(f"{message} {verdict.detail}".strip()[:_TEXT_LENGTH])
@@ -187,6 +196,8 @@ class Encoder:
             (_numbers(_metrics(query, ended)) if query.run.peaks else _NULL)
             + (_numbers(query.estimated) if query.estimated else _NULL)
             + error
+            + (_pack_bigint(8, query.run.source_id) if query.run.source_id else _NULL)
+            + (self._text(table) if table else _NULL)
         )
 
     def _sender(self, query: Query) -> bytes:
@@ -223,6 +234,8 @@ class Encoder:
         if setting == "serviceclass":  # it may name a queue of a policy that is yet to be tried
             is_put_aside = setting in query.statement.tags and setting not in self._tags(query)
             return not is_put_aside or value.lower() == query.queue_name.lower()
+        if setting == USE_CACHE:
+            return not problem_with(setting, value)
         try:  # the others take a number, or the name of a priority
             return parse_priority(value) > 0
         except ValueError:

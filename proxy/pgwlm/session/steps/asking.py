@@ -73,6 +73,12 @@ class Context:
             return False
         return self.backend.status != IDLE or (effects is not None and effects.begins)
 
+    def expect_snapshot(self, batch: Batch) -> None:
+        """For a batch that takes one. If nothing comes before that, a question may take it now."""
+        sets = batch.effects is not None and bool(batch.effects.sets)
+        if self.backend.status == IN_TRANSACTION and batch.statements <= 1 and not sets:
+            self.state.took_snapshot()
+
     def decode(self, value: bytes) -> str:
         return value.decode(self.state.encoding, "replace")
 

@@ -17,6 +17,7 @@ from pgwlm.wire.messages import IDLE
 from pgwlm.wlm.admission.scaling import LAG_PAUSE, Replica, is_held_back
 from pgwlm.wlm.manager import STALL_SECONDS
 from pgwlm.wlm.query import Query
+from pgwlm.wlm.queues.client_settings import uses_cache
 from pgwlm.wlm.queues.rule_set import NEVER
 from pgwlm.wlm.ticket import DONE, WAITING
 
@@ -59,7 +60,7 @@ class Detour:
     def look_up(self) -> Step[Entry | None]:
         """A cached result to serve. Without one, the statement may come to fill the cache."""
         context, query, config = self._context, self._query, self._config
-        if config.cache_max_time == 0:
+        if config.cache_max_time == 0 or not uses_cache(query.settings):
             return None
         read = yield from self._lone_read(CACHEABLE)
         # Hits come faster than any backend's replies, without bound.
@@ -143,6 +144,12 @@ class Detour:
         self.leave_replica()
         if self._fill is not None:
             self._context.shared.cache.end(self._fill, answered)
+
+    def sign_result(self) -> None:
+        """Once the query has finished, since history never skips one that has an id by then."""
+        entry = None if self._fill is None else self._fill.entry
+        if entry is not None:
+            entry.was_made_by(self._context.manager.journal.number(self._query))
 
     def _lone_read(self, least: int) -> Step[LoneRead | None]:
         self.read = yield from self._eligibility.lone_read(self._request, self._query, least)

@@ -25,7 +25,8 @@ PROVEN_QUICK_AFTER: Final = 50  # runs
 MAX_PARAMETERS: Final = 1000  # passing them takes time that grows with the square
 
 _EXECUTE: Final = re.compile(rb"\bexecute\b", re.IGNORECASE)
-_COSTS: Final = re.compile(rb"\(cost=(\d{1,30}\.\d+)\.\.(\d{1,30}\.\d+) rows=")
+_COSTS: Final = re.compile(rb'"Startup Cost": (\d{1,30}\.\d+),\s*"Total Cost": (\d{1,30}\.\d+)')
+_QUICKLY_READ: Final = 64 << 10  # bytes of a plan
 _COST_OF_PLANNING: Final = 2.0  # above that of a plan that only calls functions, which says nothing
 _PREPARABLE: Final = ("select", "insert", "update", "delete", "merge")
 _UNKNOWN_TYPE: Final = 705
@@ -38,15 +39,19 @@ SELECT pg_catalog.set_config('wlm.prepare', CASE WHEN $1::pg_catalog.bool THEN p
     ELSE '' END, true) IS NULL, pg_catalog.set_config('wlm.query', $4, true) IS NULL"""
     % PLANNED
 )
-_RUN: Final = statement(b"""
+# A plan that is too long to read still has its cost at the start.
+_RUN: Final = statement(
+    b"""
 DO $$DECLARE line pg_catalog.text; BEGIN
     BEGIN
         EXECUTE pg_catalog.current_setting('wlm.prepare');
         EXECUTE pg_catalog.current_setting('wlm.query') INTO line;
     EXCEPTION WHEN OTHERS OR query_canceled THEN
     END;
-    PERFORM pg_catalog.set_config('wlm.query', COALESCE(line, ''), true);
-END$$""") + statement(b"SHOW wlm.query")
+    PERFORM pg_catalog.set_config('wlm.query', pg_catalog.left(COALESCE(line, ''), %d), true);
+END$$"""
+    % (plan.MAX_PLAN_BYTES + 1)
+) + statement(b"SHOW wlm.query")
 _TYPES: Final = (
     b"""
 SELECT pg_catalog.string_agg(pg_catalog.format('%%s %%s.%%I', t.oid,
@@ -113,14 +118,23 @@ def _in_block(
     return rows[-1][0] or None if rows else None
 
 
-def cost(context: Context, request: Request) -> Step[float]:
-    """0 if it can't be had. A cursor needs no more than its first rows for now."""
+def cost(context: Context, request: Request, query: Query) -> Step[float]:
+    """0 if it can't be had. A cursor needs no more than its first rows for now.
+
+    The plan also gives history its estimates, unless a rule will want fresh ones at the start.
+    """
     work = request.work
     if work is not None and _runs_nothing(context, work):
         return _COST_OF_PLANNING
-    found = _COSTS.search((yield from explain(context, request)) or b"")
+    text = (yield from explain(context, request, plan.EXPLAIN)) or b""
+    found = _COSTS.search(text)
     if found is None or work is None:
         return 0.0
+    is_wanted = context.manager.journal.recording and query.estimated is None
+    if is_wanted and len(text) <= _QUICKLY_READ and not _is_needed(context.manager, query):
+        estimate = yield from _read(context, request, text)
+        estimate.metrics.pop("query_blocks_read", None)  # rules would take it for a measurement
+        query.set_estimates(estimate.metrics or None, estimate.table)
     sent = messages.split(request.data())
     is_limited = any(each[0] == messages.EXECUTE and any(each[-4:]) for each in sent)
     runs_whole = work.statement.with_hold or work.statement.writes
@@ -146,8 +160,8 @@ def _estimate(context: Context, request: Request, work: Prepared, query: Query) 
     """Where there are several queries, each metric is the highest of theirs."""
     known, dialect = context.shared.estimates(context.clock()), context.state.dialect
     key = hash((context.state.name_scope(), work.text, work.types, request.parameters()))
-    estimated = known.get(key, {})
-    parts = [] if estimated else [(work, b"")]
+    estimate = known.get(key, plan.Estimate({}))
+    parts = [] if estimate.metrics else [(work, b"")]
     if parts and not work.statement.explainable:
         parts = [
             (
@@ -159,15 +173,14 @@ def _estimate(context: Context, request: Request, work: Prepared, query: Query) 
     for prepared, settings in parts:
         if query.state != DONE and not prepared.statement.light:
             text = yield from _explain(context, request, prepared, settings, plan.EXPLAIN)
-            for name, value in (yield from _read(context, request, text)).items():
-                estimated[name] = max(value, estimated.get(name, value))
-    if estimated:
-        known[key] = estimated
-        query.set_estimates(estimated)
+            estimate = estimate.with_highest((yield from _read(context, request, text)))
+    if estimate.metrics:
+        known[key] = estimate
+        query.set_estimates(estimate.metrics, estimate.table)
         context.manager.estimated(query, context.clock())
 
 
-def _read(context: Context, request: Request, text: bytes | None) -> Step[dict[str, float]]:
+def _read(context: Context, request: Request, text: bytes | None) -> Step[plan.Estimate]:
     plans = plan.read_plans(context.decode(text or b""))
     relations = plan.scanned_relations(plans)
     sizes: dict[plan.Relation, plan.Size] = {}
@@ -175,12 +188,12 @@ def _read(context: Context, request: Request, text: bytes | None) -> Step[dict[s
         sql = plan.sizes_query(relations).encode(context.state.encoding, "replace")
         rows = yield from question(context, request.batch, statement(sql))
         if not rows:
-            return {}
+            return plan.Estimate({})
         sizes = plan.read_sizes(relations, context.decode(rows[0][0]))
     try:
-        return plan.estimate(plans, sizes) if plans else {}
+        return plan.estimate(plans, sizes) if plans else plan.Estimate({})
     except (LookupError, TypeError, ValueError):
-        return {}  # an extension's plan of some other shape: the statement runs unmeasured
+        return plan.Estimate({})  # an extension's plan of some other shape: it runs unmeasured
 
 
 def _is_needed(manager: WorkloadManager, query: Query) -> bool:

@@ -9,6 +9,7 @@ from typing import Final
 from pgwlm.session.request import Request
 from pgwlm.session.steps import plan, purity, repreparing, system_tables
 from pgwlm.session.steps.asking import BEGIN, END, Context, ask
+from pgwlm.session.steps.last_query import LastQueryId
 from pgwlm.session.steps.queue_settings import QueueSettings
 from pgwlm.session.steps.signals import USER_CANCEL, Signals
 from pgwlm.session.waiting import Step
@@ -25,6 +26,7 @@ class Preflight:
     def __init__(self, context: Context) -> None:
         self.queue_settings = QueueSettings(context)
         self.signals = Signals(context)
+        self._last_query_id = LastQueryId(context)
         self._context = context
 
     def steps(self, request: Request, query: Query | None) -> Step[Verdict | None] | None:
@@ -34,6 +36,7 @@ class Preflight:
         step = None if again is not None else self._next(request, query, 0)
         special = request.reads_system_tables or request.rewritable is not None
         special = special or again is not None or (effects is not None and effects.signals)
+        special = special or self._last_query_id.is_read_by(request)
         if step is not None or special or (query and _needs_wrapping(context, request, query)):
             return self._run(request, query, again, step)
         return None
@@ -70,8 +73,12 @@ class Preflight:
             yield from step[1]
             step = self._next(request, query, step[0])
         system = request.reads_system_tables or request.rewritable is not None
+        if refusal is None and request.rewritable is not None:
+            yield from self._last_query_id.rewrite(request)
         if refusal is None and store is not None and system:
             refusal = yield from system_tables.prepare(context, request, store)
+        if refusal is None and self._last_query_id.is_read_by(request):
+            refusal = yield from self._last_query_id.supply(request, query)
         if refusal is None and effects is not None and effects.signals and request.runs:
             refusal = yield from self.signals.prepare(request.batch)
         runs = refusal is None and query is not None and query.state == RUNNING

@@ -1,4 +1,4 @@
-"""Making `pg_cancel_backend` and `pg_terminate_backend` reach the client that they mean.
+"""Making `pg_cancel_backend`, `pg_terminate_backend` and CANCEL reach the client that they mean.
 
 A waiting statement's backend is idle and drops a cancel, and a backend that has changed hands is
 somebody else's. So each call is rewritten to note its argument in a setting, and to signal no pid
@@ -15,23 +15,27 @@ from pgwlm.session.server_connection import Tenant
 from pgwlm.session.steps.asking import Context, guarded, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.quoting import literal
-from pgwlm.sql.signal_calls import REPORT_PREFIX
+from pgwlm.sql.signal_calls import CANCEL_BEGINS, REPORT_PREFIX
 from pgwlm.sql.statement import RESERVED_PIDS, SIGNALLED_PIDS
 from pgwlm.wire.messages import (
     COMMAND_COMPLETE,
     ERROR,
     FAILED_TRANSACTION,
+    HEADER,
     NOTICE,
     QUERY_CANCELED,
+    error_fields,
     error_response,
+    message,
 )
-from pgwlm.wlm.query import CANCELLED, FAILED, Verdict
+from pgwlm.wlm.query import CANCELLED, FAILED, Query, Verdict
 
 USER_CANCEL: Final = Verdict(CANCELLED, QUERY_CANCELED, "canceling statement due to user request")
 
 _TAKE: Final = statement(f"SHOW {SIGNALLED_PIDS}".encode()) + b"".join(
     [statement(f"RESET {name}".encode()) for name in (SIGNALLED_PIDS, RESERVED_PIDS)]
 )
+_CANCEL_COMPLETE: Final = message(b"C", b"CANCEL\0")
 _CALL: Final = re.compile(rb" (\d{1,9}\.\d{1,9})([ct]):(\d{1,10})")  # seconds into the batch
 _REFUSAL: Final = re.compile(rb"pgwlm (\w{5}): ([\w ;,]+)")  # quoted in the error of a failed cast
 _DENIED: Final = "pgwlm 42501: permission denied to signal the process of another role"
@@ -58,15 +62,36 @@ class Signals:
         self._context = context
         self._reserved: dict[int, Tenant] | None = None  # None while every pid means what it did
         self._allowed: set[str] | None = None  # logins whose backends the caller may signal
-        self._hides_reply = False
+        self._completion: bytes | None = (
+            None  # replaces that of the proxy's DO block, while it runs
+        )
+        self._notes = b""  # that came before it was known whom the caller may signal
+        self._expecting: dict[Tenant, Query] = {}  # told of a CANCEL that has not run yet
 
     def prepare(self, batch: Batch) -> Step[Verdict | None]:
         """Before a batch that makes such a call."""
         context, pools = self._context, self._context.shared.pools
+        if batch.effects is not None and batch.effects.cancels:
+            context.expect_snapshot(batch)
         if self._allowed is None:
             self._allowed = yield from self._ask_permission(batch)
-        if self._reserved is not None or not (pools.is_mixed or pools.size >= pools.limit):
-            return None
+        refusal: Verdict | None = None
+        if self._reserved is None and (pools.is_mixed or pools.size >= pools.limit):
+            refusal = yield from self._reserve()
+        targets = self._targets()
+        # The server's own error could reach the target before the caller's note is read.
+        for pid, wording in () if batch.effects is None else batch.effects.cancels:
+            target = targets.get(pid)
+            query = None if target is None else target.client.query
+            if target is not None and query is not None:
+                number = context.manager.journal.number(query)
+                text = context.decode(wording) or f"Query ({number}) cancelled on user's request"
+                target.client.owner.expect_cancel(query, Verdict(CANCELLED, QUERY_CANCELED, text))
+                self._expecting[target] = query
+        return refusal
+
+    def _reserve(self) -> Step[Verdict | None]:
+        context, pools = self._context, self._context.shared.pools
         if not context.backend.can_ask():
             return _NOT_NOW if context.backend.status != FAILED_TRANSACTION else None
         meant = {each.pid: each.holder for each in pools.connections()}
@@ -91,38 +116,60 @@ class Signals:
         answer = yield from guarded(context.backend, statement(assignment.encode()))
         return None if answer.error is None else _NOT_NOW
 
-    def reply(self, tag: int, message: bytes, sent_at: float) -> bytes | None:
+    def reply(self, tag: int, reply: bytes, sent_at: float) -> bytes | None:
         """What the client gets in place of a reply to such a batch, if not the reply itself."""
-        if tag == NOTICE and REPORT_PREFIX.encode() in message:
-            self._hides_reply = True
-            self._deliver(message, sent_at)
+        completion = self._completion
+        if tag == NOTICE and CANCEL_BEGINS.encode() in reply:
+            self._completion = _CANCEL_COMPLETE
+            self._context.state.took_snapshot()
             return b""
-        if tag == COMMAND_COMPLETE and self._hides_reply:
-            self._hides_reply = False
+        if tag == NOTICE and REPORT_PREFIX.encode() in reply:
+            self._completion = completion or b""
+            self._deliver(reply, sent_at)
             return b""
-        found = _REFUSAL.search(message) if tag == ERROR else None
-        return None if found is None else error_response(found[1].decode(), found[2].decode())
+        if tag == COMMAND_COMPLETE:
+            self._completion = None
+            return completion
+        found = _REFUSAL.search(reply) if tag == ERROR else None
+        if found is not None:
+            return error_response(found[1].decode(), found[2].decode())
+        if completion and tag == ERROR:  # its context would be that of the DO block
+            fields, context = error_fields(reply[HEADER:]), self._context
+            code, text, detail, hint = [context.decode(fields.get(key, b"")) for key in "CMDH"]
+            return error_response(code, text, detail, hint, encoding=context.state.encoding)
+        return b"" if completion and tag == NOTICE else None
 
     def follow_up(self, sent_at: float) -> Step[None]:
         backend = self._context.backend
         answer = (yield from guarded(backend, _TAKE)) if backend.can_ask() else None
-        if answer is not None and answer.rows and answer.rows[0][0]:
-            if self._allowed is None:
-                self._allowed = yield from self._ask_permission(Batch())
-            self._deliver(answer.rows[0][0], sent_at)
-        self._reserved = self._allowed = None
-        self._hides_reply = False
+        notes = self._notes + (answer.rows[0][0] if answer is not None and answer.rows else b"")
+        if notes and self._allowed is None:
+            self._allowed = yield from self._ask_permission(Batch())
+        self._deliver(notes, sent_at)
+        for target, query in self._expecting.items():
+            target.client.owner.expect_cancel(query, None)
+        self._reserved = self._allowed = self._completion = None
+        self._notes, self._expecting = b"", {}
 
     def _deliver(self, notes: bytes, sent_at: float) -> None:
-        targets = self._reserved
-        if targets is None:
-            targets = {each.client.told_pid: each for each in self._context.shared.pools.tenants()}
+        if self._allowed is None:
+            self._notes += notes
+            return
+        targets = self._targets()
         calls: list[tuple[bytes, bytes, bytes]] = _CALL.findall(notes)
         for seconds, kind, pid in calls:
             target = targets.get(int(pid))
-            if target is not None and target.login in (self._allowed or ()):
+            if target is not None:
+                self._expecting.pop(target, None)
                 at = sent_at + float(seconds)
                 target.client.owner.signalled(kind == b"t", at, self._reserved is None)
+
+    def _targets(self) -> dict[int, Tenant]:
+        """The clients that the caller may signal, by pid."""
+        meant = self._reserved
+        if meant is None:
+            meant = {each.client.told_pid: each for each in self._context.shared.pools.tenants()}
+        return {pid: each for pid, each in meant.items() if each.login in (self._allowed or ())}
 
     def _ask_permission(self, batch: Batch) -> Step[set[str] | None]:
         context = self._context

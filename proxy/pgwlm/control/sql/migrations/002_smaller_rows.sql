@@ -11,6 +11,14 @@ ALTER TABLE wlm.query_intake ADD role_set bigint, ALTER roles SET DEFAULT '{}';
 ALTER TABLE wlm.live_queries
     ADD role_set bigint, ALTER roles SET DEFAULT '{}', ALTER blocked_by SET DEFAULT '{}';
 
+ALTER TABLE wlm.query_intake
+    ADD xid bigint,  -- the id of the first statement of its transaction
+    ADD source_query bigint,  -- whose result the cache gave it
+    ADD scanned_table text;  -- by the largest scan of its plan
+ALTER TABLE wlm.live_queries ADD xid bigint, ADD source_query bigint, ADD scanned_table text;
+ALTER TABLE wlm.query_log ALTER scanned_table SET STATISTICS 0;
+ALTER TABLE wlm.live_queries ALTER scanned_table SET STATISTICS 0;
+
 -- While any old snapshot lasts, vacuum keeps every version of a row. So a row of live_queries is
 -- written only when its statement starts or moves, and what changes every second is here, in one
 -- value that the server compresses.
@@ -19,7 +27,7 @@ CREATE UNLOGGED TABLE wlm.live_progress (
     statements json NOT NULL  -- by query id, the current values of some columns of live_queries
 );
 
-ALTER TABLE wlm.hop_log ADD priority_name text;  -- NULL in rows from the first release
+ALTER TABLE wlm.hop_log ADD priority_name text, ADD xid bigint;  -- NULL in rows from the first release
 
 -- Totals count every statement, also those that query_log skips, in the minute in which it ended.
 CREATE TABLE wlm.fingerprint_totals (
