@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 from statistics import median
 
+from bench import pgbouncer
 from bench.goals import CHECKS
 from bench.measuring import describe_setup, markdown_table, progress, run_benchmark
 from bench.stage import QUEUE, set_stage
@@ -99,6 +100,10 @@ def _reported(row):
 
 def main():
     chosen, arguments = parse_arguments()
+    for workload in WORKLOADS:
+        if workload.name in chosen and not pgbouncer.accepts(workload.pgbouncer):
+            progress(f"{workload.name} is left out: it needs a newer PgBouncer on the PATH")
+            chosen.remove(workload.name)
     with set_stage(arguments.rounds, arguments.seconds, arguments.scale) as stage:
         workloads = [
             _reported(summarise(workload, compare(stage, workload)))

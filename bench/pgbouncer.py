@@ -10,21 +10,31 @@ from pgwlm.cli.sandbox import host
 from pgwlm.cli.sandbox.host import LOOPBACK, SandboxError
 
 
+def _program():
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    if program is None:
+        raise SandboxError("PgBouncer was not found. Run: sudo apt-get install pgbouncer")
+    return program
+
+
+def accepts(settings):
+    """Version 1.21 was the first to pool prepared statements."""
+    version = subprocess.check_output([_program(), "--version"], text=True).split()[1]
+    return "max_prepared_statements" not in settings or int(version.split(".")[1]) >= 21
+
+
 class PgBouncer:
     """In session mode unless `settings` say otherwise. `users` maps names to passwords."""
 
     def __init__(self, upstream_port, users, settings=None, *, pools=None):
         """`pools` adds lines to [databases]: a name, and options such as `dbname=x pool_size=2`."""
-        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-        if program is None:
-            raise SandboxError("PgBouncer was not found. Run: sudo apt-get install pgbouncer")
         self.port = host.free_port()
         self.directory = host.hand_over(host.private_directory())
         self.log_path = self.directory / "pgbouncer.log"
         config_path = self._configure(upstream_port, users, settings or {}, pools or {})
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [program, config_path],
+                [_program(), config_path],
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

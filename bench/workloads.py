@@ -152,12 +152,12 @@ _FOUR_SLOTS = {
 }
 
 
-def _pooled(name, size, load, slots=200):
+def _pooled(name, size, load, slots=200, **more):
     """Both in transaction mode, with pools of one size."""
     ours = f'pool_mode = "transaction"\npool_size = {size}'
     theirs = {"pool_mode": "transaction", "default_pool_size": size, "max_client_conn": 2000}
     queues = policy(f"query_concurrency = {slots}", before=ours)
-    return Workload(f"pooled-{name}", load, policy=queues, pgbouncer=theirs)
+    return Workload(f"pooled-{name}", load, policy=queues, pgbouncer=theirs | more)
 
 
 def _thousand(protocol):
@@ -206,6 +206,7 @@ WORKLOADS = [
     Workload("full-queue-160", _crowd(160, "simple"), **_FOUR_SLOTS),
     _pooled("simple-1000", 50, _thousand("simple")),
     _pooled("extended-1000", 50, _thousand("extended")),
+    _pooled("prepared-1000", 50, _thousand("prepared"), max_prepared_statements=200),
     _pooled("read-write-160", 50, _crowd(160, "simple", _READ_WRITE)),
     _pooled("full-queue-160", 4, _crowd(160, "simple"), slots=4),
     Workload("plan-rule-16", _crowd(16, "simple"), policy=_PLAN_RULE),
