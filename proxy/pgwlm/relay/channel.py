@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import cast
 
 from pgwlm.relay.tls import Tls
-from pgwlm.wire.messages import HEADER, ProtocolError, int32_at
+from pgwlm.wire.messages import HEADER, ProtocolError
 
 WRITE_BUFFER = 64 << 10  # writing pauses above this; one read of the other leg may come on top
 LOGIN_BUFFER = 128 << 10
@@ -138,11 +138,17 @@ class Channel(asyncio.Protocol):
 
     async def read_message(self, limit: int) -> tuple[bytes, bytes]:
         """The tag and the body of the next message."""
-        header = await self.read(HEADER)
-        size = int32_at(header, 1) - 4
-        if not 0 <= size <= limit:
+        buffer = self._buffer  # a login reads two dozen, and most are here already
+        if len(buffer) < HEADER:
+            await self._fill(HEADER)
+        end = 1 + int.from_bytes(buffer[1:HEADER])
+        if not 0 <= end - HEADER <= limit:
             raise ProtocolError("invalid message length")
-        return header[:1], await self.read(size)
+        if len(buffer) < end:
+            await self._fill(end)
+        whole = bytes(buffer[:end])
+        del buffer[:end]
+        return whole[:1], whole[HEADER:]
 
     async def wait(self, *others: "Channel") -> None:
         """Until more arrives on this channel or one of the others, or one of them ends."""

@@ -14,12 +14,13 @@ READ_BACK: Final = b"".join([statement(f"SHOW {name}".encode()) for name in LABE
 _DEFINE: Final = "".join([f"RESET {name};" for name in [*WLM_SETTINGS.values(), SIGNALLED_PIDS]])
 _SHOW: Final = "".join([f"SHOW {name};" for name in LABELS])
 # Backends are alike only if these were. A role or database that is made anew has another OID.
-# Hashed, as the client's encoding may be unable to spell them.
+# Hashed, as the client's encoding may be unable to spell them. Operators and casts would cost a
+# new backend more catalog lookups.
 _DEFAULTS: Final = """
-SELECT usesysid, datid, pg_catalog.hashtextextended(ARRAY(SELECT (setdatabase, setrole, setconfig)
-    FROM pg_catalog.pg_db_role_setting
-    WHERE setrole OPERATOR(pg_catalog.=) ANY (ARRAY[0, usesysid])
-    AND setdatabase OPERATOR(pg_catalog.=) ANY (ARRAY[0, datid]))::pg_catalog.text, 0)
+SELECT usesysid, datid, ARRAY(SELECT pg_catalog.hash_record_extended(s, '0')
+    FROM pg_catalog.pg_db_role_setting s
+    WHERE (pg_catalog.oideq(setrole, usesysid) OR pg_catalog.oideq(setrole, '0'))
+    AND (pg_catalog.oideq(setdatabase, datid) OR pg_catalog.oideq(setdatabase, '0')))
 FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid());"""
 AT_OPENING: Final = (_DEFINE + _DEFAULTS).encode()  # for a backend that the proxy opens itself
 # From version 16 on, whoever creates a role is granted it, only to administer it.
