@@ -282,6 +282,15 @@ def test_a_proxy_without_its_coordinator_serves_on_and_rejoins(db, member):
     wait_until(lambda: sum(p.metric("pgwlm_fleet_leased_slots") for p in (a, b)) == 4 + 1 + 1)
 
 
+def test_a_member_whose_clients_share_backends_stays_in_its_fleet(member):
+    one = member('pool_mode = "transaction"\npool_size = 2\n' + slots(2))
+    clients = [one.wire() for _ in range(5)]
+    enough = one.metric("pgwlm_fleet_exchanges_total") + 2
+    wait_until(lambda: one.metric("pgwlm_fleet_exchanges_total") >= enough)
+    assert [each.query("SELECT 1 FROM pg_sleep(0)").rows for each in clients] == [[("1",)]] * 5
+    assert "coordinator" not in one.log()
+
+
 def test_the_members_table_stays_small_beside_a_long_transaction(db):
     db.install()
     old = db.connect(autocommit=False)

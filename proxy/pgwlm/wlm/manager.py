@@ -94,7 +94,7 @@ class WorkloadManager:
         connected = self.clients.get(client.pid) is client
         if connected:
             del self.clients[client.pid]
-        client.pid = -id(client) if pid is None else pid
+        client.pid = client.no_pid if pid is None else pid
         if connected:
             self.clients[client.pid] = client
 

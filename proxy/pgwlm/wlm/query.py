@@ -4,6 +4,7 @@ Times are seconds on the monotonic clock. Each field is written by one module on
 """
 
 from dataclasses import dataclass
+from itertools import count
 from typing import Final
 from zlib import crc32
 
@@ -93,13 +94,19 @@ class Owner:
         return NEVER
 
 
+_SERIALS: Final = count()
+
+
 class Client:
     """One connection, as routing and monitoring see it."""
 
     def __init__(self, owner: Owner, pid: int, user: str, database: str, address: str) -> None:
         self.owner = owner
         self.told_pid = pid  # the one that it got at login, and is known by
-        self.pid = pid  # of its present backend; a negative number of its own while it has none
+        self.pid = pid  # of its present backend; `no_pid` while it has none
+        self.no_pid = -1 - next(_SERIALS) % (
+            1 << 30
+        )  # its own, and safe to give the server as a pid
         self.user = user
         self.database = database
         self.database_key = crc32(database.encode(errors="replace"))

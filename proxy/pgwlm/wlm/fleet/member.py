@@ -126,6 +126,7 @@ class Fleet:
         return {
             pid: (client.query.queue_name, client.query.slot_count) if client.query else ("", 1)
             for pid, client in self._manager.clients.items()
+            if pid > 0
         }
 
     def _follow_limits(self) -> None:
