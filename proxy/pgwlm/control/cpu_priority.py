@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 from pgwlm.control.channel import Channel
 from pgwlm.control.cpu_shares import NICEST, Guarantee, Heavy, Usage, niceness
 from pgwlm.control.host import Host, describe_host
-from pgwlm.wlm.auto.predictor import TINY_SECONDS, Predictor
+from pgwlm.wlm.auto.predictor import BRIEF_SECONDS, TINY_SECONDS, Predictor
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.priority import CRITICAL
 
@@ -189,8 +189,9 @@ class CpuPriority:
         stretch = max(1.0, computing / cores)
         heavy = {
             query: Heavy(seconds, query.priority)
-            for query in processes
-            if self.attached and (seconds := self._length(query, stretch, now)) >= TINY_SECONDS
+            for query, pids in processes.items()
+            if self.attached
+            and (seconds := self._length(query, stretch, now)) * len(pids) >= BRIEF_SECONDS
         }
         for pid in [pid for query in heavy for pid in processes[query] if pid not in self._looks]:
             self._looks[pid] = _look_at(pid, now)
