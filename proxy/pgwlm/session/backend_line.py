@@ -16,6 +16,7 @@ LONG: Final = -1  # a statement that may take long, or a pinned client
 BEGINS: Final = -2
 
 _FLOW_SECONDS: Final = 0.02
+_FEW: Final = 8  # in a smaller pool, an unused backend would cost short statements too much
 
 
 class BackendLine:
@@ -71,7 +72,7 @@ class BackendLine:
         if kind == BEGINS and free <= kept and self._clock() < self._flows_until:
             tenant.wake_within(_FLOW_SECONDS)
             return False
-        return free > min(kept, alike)
+        return free > min(kept, alike) or (free > 0 and self._size < _FEW)
 
     def join(self, tenant: Tenant) -> None:
         self._arrived.append(tenant)

@@ -236,7 +236,8 @@ class Belongings:
         state, name = self._context.state, self._context.state.client.application_name
         self.has_used = self.has_used and not needs_reset
         wanted = self.settings
-        if wanted.get("application_name", contents.application_name) != name:
+        there = contents.application_name
+        if (wanted.get("application_name", there) if wanted else there) != name:
             wanted = {**wanted, "application_name": name}
         self.settings = wanted
         closing = state.prepared.adopt(contents.statements)

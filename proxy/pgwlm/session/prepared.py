@@ -30,6 +30,7 @@ def opaque(kind: str) -> Prepared:
     return Prepared(statement, b"")
 
 
+_NO_STATEMENTS: Final[dict[bytes, Prepared]] = {}
 _UNKNOWN: Final = Prepared(UNKNOWN, b"")
 _OTHER_PORTAL: Final = opaque("fetch")  # opened by DECLARE or by a function
 
@@ -92,7 +93,7 @@ class PreparedStatements:
             self._carry(b"", None)
 
     def discard_all(self) -> None:
-        self._carried, self._undescribed, self._doubt = {}, set(), ""
+        self._carried, self._undescribed, self._doubt, self.missing = {}, set(), "", set()
 
     # For a change of backend.
 
@@ -124,13 +125,21 @@ class PreparedStatements:
 
     def on_backend(self) -> dict[bytes, Prepared]:
         missing = self.missing
+        if not self._has_named():
+            return _NO_STATEMENTS
         return {name: each for name, each in self._carried.items() if name and name not in missing}
 
     def adopt(self, found: dict[bytes, Prepared]) -> bytes:
         """Take over a backend with these. Returns messages that close all that are not its own."""
+        if not (found or self._has_named()):
+            self.missing.add(b"")
+            return b""
         kept = {name for name, each in found.items() if _is_same(each, self._carried.get(name))}
         self.missing = {b"", *self._carried} - kept
         return b"".join([close_statement(name) for name in found if name not in kept])
+
+    def _has_named(self) -> bool:
+        return len(self._carried) > int(b"" in self._carried)
 
     def arrived(self, name: bytes) -> None:
         self.missing.discard(name)

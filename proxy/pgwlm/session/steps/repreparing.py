@@ -18,6 +18,9 @@ def step(context: Context, request: Request) -> Step[Verdict | None] | None:
     missing, work, effects = context.state.prepared.missing, request.work, request.batch.effects
     if not missing or not context.backend.is_between_statements():
         return None
+    only_unnamed = len(missing) == 1 and b"" in missing
+    if only_unnamed and (request.batch.simple or _parses_unnamed_first(request.data())):
+        return None
     used = set() if request.batch.simple else _names_used(request.data()) & missing
     # SQL can name them too, and nothing can be prepared in the middle of a pipeline.
     by_sql = effects is not None and effects.names_statements
@@ -61,6 +64,10 @@ def _prepare(
             code, text, detail, hint = [context.decode(error.get(key, b"")) for key in "CMDH"]
             return Verdict(FAILED, code, text, detail, hint)
     return None
+
+
+def _parses_unnamed_first(data: bytes) -> bool:
+    return len(data) > HEADER and data[0] == PARSE and data[HEADER] == 0
 
 
 def _names_used(data: bytes) -> set[bytes]:
