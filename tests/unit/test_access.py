@@ -85,6 +85,26 @@ def test_logins_take_a_proxy_past_its_share_of_the_server_only_if_its_clients_ar
     assert asyncio.run(lets_in(room))
 
 
+@pytest.mark.parametrize(("crowd", "order"), [(6, [0, 1, 2, 3, 4, 5]), (40, [0, 1, 5, 4, 3, 2])])
+def test_only_in_a_crowd_too_large_for_the_server_do_newcomers_log_in_first(
+    monkeypatch, crowd, order
+):
+    monkeypatch.setattr("pgwlm.relay.room.time", SimpleNamespace(monotonic=float))
+    room, entered = Room(Settings(), SimpleNamespace(connection_room=25), Pools(float)), []
+
+    async def log_in(number):
+        await room.enter(number, crowd - number)
+        entered.append(number)
+        await asyncio.sleep(0)
+        room.leave(number)
+
+    async def all_log_in():
+        await asyncio.gather(*map(log_in, range(6)))
+
+    asyncio.run(all_log_in())
+    assert entered == order
+
+
 def test_a_certificate_with_another_ones_key_is_refused(tmp_path):
     authority = trustme.CA()
     authority.issue_cert("a.example").cert_chain_pems[0].write_to_path(tmp_path / "cert")

@@ -309,7 +309,7 @@ class Listener:
         self._logins[task] = client
         client.on_end = lambda _: _abandon(task, self._logins)
         try:
-            await self.room.enter(client)
+            await self.room.enter(client, len(self._arrivals[True]))
             backend = await login.log_in(self.upstream, startup)
             self.count_backend(backend, not startup.replication)
         except ServerRefusal as refusal:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 
 from pgwlm.policy.settings import Settings
 from pgwlm.relay.channel import Channel
@@ -12,6 +11,8 @@ from pgwlm.session.pools import NO_LIMIT, Pools
 from pgwlm.wire.messages import TOO_MANY_CONNECTIONS
 
 SLOW_LOGIN = 3.0  # after this long, a login gives its connection up to one that waits for it
+_BRISK_SECONDS = 0.05  # a login that takes longer is waiting for something other than a core
+_PASSED_SECONDS = 2.0  # for this long, newcomers go ahead of a waiting login
 _LOOK_SECONDS = 0.25
 
 
@@ -22,7 +23,7 @@ class Room:
         self._oversight = oversight
         self._pools = pools
         self._logins: dict[Channel, float] = {}  # each has a connection; since when
-        self._line: deque[asyncio.Event] = deque()
+        self._line: dict[asyncio.Event, float] = {}  # since when
         self._unpooled = 0  # replication connections
         self._elsewhere: list[int] = []  # the backends of each other proxy or process
         self._even_limit = self._for_logins = 0
@@ -32,7 +33,7 @@ class Room:
         if backends != self._elsewhere:
             self._elsewhere = backends
             self.share_out()
-            self._wake_first()
+            self._wake_next()
 
     def share_out(self) -> None:
         """Tell the pools their limit. A few connections stay free for logins in progress."""
@@ -61,35 +62,45 @@ class Room:
     def refusal(self) -> Refusal:
         return _too_many(self._most(), "the server's max_connections")
 
-    async def enter(self, client: Channel) -> None:
-        """Wait for a connection to log in on. `leave` must follow."""
-        if self._line or not self._is_free():
-            deadline = time.monotonic() + self.settings.login_timeout * 0.9
-            self._line.append(turn := asyncio.Event())
-            try:
-                while self._line[0] is not turn or not self._is_free():
-                    if time.monotonic() >= deadline:
-                        raise self.refusal()
-                    if self._line[0] is turn:
-                        self._drop_slow_login()
-                    timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, turn.set)
-                    await turn.wait()
-                    turn.clear()
-                    timer.cancel()
-            finally:
-                self._line.remove(turn)
-                self._wake_first()
+    async def enter(self, client: Channel, arriving: int = 0) -> None:
+        """Wait for a connection to log in on. `leave` must follow.
+
+        With the `arriving`, who have yet to speak, there may be more than the server can take. Such
+        a crowd goes a few at a time, so that a newcomer need not share the cores with all of it.
+        """
+        crowded = self._own() + arriving >= self._most()
+        if self._line or not self._is_free() or (crowded and self._is_busy()):
+            await self._wait_in_line()
         self._logins[client] = time.monotonic()
+
+    async def _wait_in_line(self) -> None:
+        turn, began = asyncio.Event(), time.monotonic()
+        self._line[turn] = began
+        try:
+            while self._next() is not turn or not self._is_free() or self._is_busy():
+                if time.monotonic() >= began + self.settings.login_timeout * 0.9:
+                    raise self.refusal()
+                is_next = self._next() is turn
+                if is_next and not self._is_free():
+                    self._drop_slow_login()
+                seconds = _BRISK_SECONDS if is_next else _LOOK_SECONDS
+                timer = asyncio.get_running_loop().call_later(seconds, turn.set)
+                await turn.wait()
+                turn.clear()
+                timer.cancel()
+        finally:
+            del self._line[turn]
+            self._wake_next()
 
     def leave(self, client: Channel) -> None:
         self._logins.pop(client, None)
-        self._wake_first()
+        self._wake_next()
 
     def count(self, backend: Channel, pooled: bool) -> None:
         def gone(_: object) -> None:
             self.backends -= 1
             self._unpooled -= int(not pooled)
-            self._wake_first()
+            self._wake_next()
 
         self.backends += 1
         self._unpooled += int(not pooled)
@@ -101,14 +112,25 @@ class Room:
 
     def _is_free(self) -> bool:
         """The others' counts are old, so only pinned clients take this proxy past its share."""
-        own, elsewhere = self.backends + len(self._logins), self._elsewhere
+        own, elsewhere = self._own(), self._elsewhere
         share = max(self._even_limit, self._pools.size) + self._unpooled + max(1, self._for_logins)
         may_grow = not elsewhere or own < share or self._pools.mode == "session"
         return may_grow and own + sum(elsewhere) < self._most()
 
-    def _wake_first(self) -> None:
+    def _own(self) -> int:
+        return self.backends + len(self._logins)
+
+    def _is_busy(self) -> bool:
+        lately = time.monotonic() - _BRISK_SECONDS
+        return sum(since > lately for since in self._logins.values()) >= max(2, self._for_logins)
+
+    def _next(self) -> asyncio.Event:
+        oldest, since = next(iter(self._line.items()))
+        return oldest if time.monotonic() > since + _PASSED_SECONDS else next(reversed(self._line))
+
+    def _wake_next(self) -> None:
         if self._line:
-            self._line[0].set()
+            self._next().set()
 
     def _drop_slow_login(self) -> None:
         for client, since in self._logins.items():
