@@ -122,6 +122,7 @@ def cost(context: Context, request: Request, query: Query) -> Step[float]:
     """0 if it can't be had. A cursor needs no more than its first rows for now.
 
     The plan also gives history its estimates, unless a rule will want fresh ones at the start.
+    That takes another question, which is spared a statement that is about to pass the line.
     """
     work = request.work
     if work is not None and _runs_nothing(context, work):
@@ -130,7 +131,8 @@ def cost(context: Context, request: Request, query: Query) -> Step[float]:
     found = _COSTS.search(text)
     if found is None or work is None:
         return 0.0
-    is_wanted = context.manager.journal.recording and query.estimated is None
+    passes = query.home.auto and context.manager.scheduler.predictor.is_cheap(float(found[2]))
+    is_wanted = context.manager.journal.recording and query.estimated is None and not passes
     if is_wanted and len(text) <= _QUICKLY_READ and not _is_needed(context.manager, query):
         estimate = yield from _read(context, request, text)
         estimate.metrics.pop("query_blocks_read", None)  # rules would take it for a measurement

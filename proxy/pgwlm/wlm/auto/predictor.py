@@ -78,15 +78,18 @@ class Predictor:
             return True
         if not self.blind:
             return False
-        works = profile.samples > 0 or self._by_plan(query) >= BRIEF_SECONDS
+        works = profile.samples > 0 or not self.is_cheap(query.cost)
         heavy = works and self.seconds(query) >= BRIEF_SECONDS
         return client.mid_work or not (heavy or self.wants_plan(query))
 
     def is_unknown(self, query: Query) -> bool:
         """Whether there is no evidence against it: a run, or its plan."""
         profile = self.profile(query)
-        heavy = max(profile.high, self._by_plan(query)) >= BRIEF_SECONDS
+        heavy = profile.high >= BRIEF_SECONDS or not self.is_cheap(query.cost)
         return not (profile.runs or heavy or was_restarted(query))
+
+    def is_cheap(self, cost: float) -> bool:
+        return cost * self.seconds_per_cost < BRIEF_SECONDS
 
     def seconds(self, query: Query) -> float:
         expected = self._expected(query, self.profile(query), query.cost)
@@ -95,14 +98,11 @@ class Predictor:
                 expected = max(expected, stay.left_at - stay.started_at)
         return expected
 
-    def _by_plan(self, query: Query) -> float:
-        return max(0.0, query.cost) * self.seconds_per_cost
-
     def _expected(self, query: Query, profile: Profile, cost: float) -> float:
         if query.overran:
             return max(profile.typical, profile.slow_seconds, self.long_run)
         if profile.runs == 0:
-            by_plan = self._by_plan(query) if cost > 0 else UNKNOWN_SECONDS
+            by_plan = cost * self.seconds_per_cost if cost > 0 else UNKNOWN_SECONDS
             if not query.home.auto or (cost > 0 and by_plan >= BRIEF_SECONDS):
                 return max(by_plan, profile.high)
             # A cheap plan may call anything. If it has to wait, that is because its like are long.
