@@ -118,6 +118,8 @@ def test_the_tutorial_ends_with_its_policy_enforced(server, terminal):
                 ).fetchall()
     queues, starts, ends = zip(*statements, strict=True)
     assert queues == ("adhoc",) * 4
-    assert all(end <= start for end, start in zip(ends, starts[1:], strict=False))  # one slot
-    assert 5 <= (ends[1] - starts[1]).total_seconds() < 60  # the rule
+    # Each row is dated by the wall clock on its own, so two rows can be a little out of step.
+    gaps = [(start - end).total_seconds() for end, start in zip(ends, starts[1:], strict=False)]
+    assert min(gaps) > -0.5  # one slot: two reports side by side would overlap by 2 s
+    assert 4.5 < (ends[1] - starts[1]).total_seconds() < 60  # the rule
     assert server.rows("SELECT 1 FROM pg_roles WHERE rolname IN ('pgwlm', 'analyst')") == []
