@@ -49,6 +49,32 @@ def test_logins_and_history_follow_a_promotion(new_db, new_replica, proxy, tcp_r
     assert port_reached(p) == standby.port
 
 
+def test_a_replaced_primary_that_comes_back_is_not_failed_over_to(new_db, new_replica, proxy):
+    db = new_db()
+    standby = new_replica(db)
+    p = proxy("", *upstream(db.port, standby.port), db=db)
+    db.cluster.stop()
+    standby.sql("SELECT pg_promote()")
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
+    db.cluster.start()
+    p.wait_for_log(f"127.0.0.1:{db.port} runs as a primary, but")
+
+    standby.stop()
+    p.wait_for_log(f"cannot ask 127.0.0.1:{standby.port} for its role: cannot connect")
+    assert p.reload() and p.reload()  # the proxy chooses its server between the two
+    assert port_reached(p) is None
+    standby.start()
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the primary again")
+    assert p.log().count("failing over") == 1
+
+
+def test_readiness_tells_a_refused_control_role_from_a_server_that_is_down(db, proxy):
+    url = f"postgresql://{CONTROL_ROLE}:wrong@127.0.0.1:{db.port}/postgres"
+    p = proxy("", "--upstream", url, ready=False)
+    wait_until(lambda: p.get("/readyz") == (503, "PostgreSQL refuses the control connection\n"))
+    assert port_reached(p) == db.port
+
+
 def test_a_standby_is_recognised_and_used_only_as_the_url_allows(new_db, new_replica, proxy):
     db = new_db()
     standby = new_replica(db)

@@ -28,18 +28,27 @@ log = logging.getLogger(__name__)
 _ASK_INTERVAL: Final = 0.5
 _SILENCE: Final = 2.0  # after this long without an answer, a host counts as down
 _ROLE_UNKNOWN: Final = 0.5  # up, but it refuses the control role; below any suitable host
+# Of a primary. A checkpoint's timeline would lag behind a promotion.
+_TIMELINE: Final = """
+    SELECT system_identifier, ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int8
+    FROM pg_control_system()"""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Host:
     url: str
     place: str
     upstream: Upstream  # made in advance, so that a failover reads no file and can't fail
     score: float = 0.0
     heard_at: float = -math.inf
+    system: int = 0  # the same for a primary and its standbys
+    timeline: int = 0  # as a primary; each promotion raises it. 0 if unknown
 
     def standing(self) -> float:
         return self.score if time.monotonic() < self.heard_at + _SILENCE else 0.0
+
+    def is_replaced_by(self, other: "_Host") -> bool:
+        return self.system == other.system and 0 < self.timeline < other.timeline
 
 
 class Failover:
@@ -67,6 +76,7 @@ class Failover:
         self.url = url
         self._target = found[0]["target_session_attrs"]
         self._chosen = self._hosts[0]
+        self._replaced: list[_Host] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -114,7 +124,8 @@ class Failover:
 
     def choose(self) -> bool:
         """Moves to a better host, and says whether there was one."""
-        best = max(self._hosts, key=_Host.standing)
+        self._note_replaced()
+        best = max((host for host in self._hosts if host not in self._replaced), key=_Host.standing)
         # Nothing is given up for a host whose role is unknown: it may be a standby.
         if best.standing() <= max(self._chosen.standing(), _ROLE_UNKNOWN):
             return False
@@ -126,6 +137,22 @@ class Failover:
         for task in self._tasks:
             task.cancel()
 
+    def _note_replaced(self) -> None:
+        """A former primary that is started again takes writes, but lacks those since it stopped."""
+        running = [
+            host
+            for host in self._hosts
+            if host.standing() > _ROLE_UNKNOWN and host.is_replaced_by(self._chosen)
+        ]
+        for host in running:
+            if host not in self._replaced:
+                log.warning(
+                    "%s runs as a primary, but %s has replaced it, so pgwlm will not fail over to"
+                    " it. Stop it, or make it a standby with pg_rewind",
+                    *(host.place, self.place),
+                )
+        self._replaced = running
+
     async def _watch(self, host: _Host, connected: Callable[[], None]) -> None:
         try:
             connection = await connect(host.url, "pgwlm failover", any_role=True)
@@ -135,10 +162,24 @@ class Failover:
             raise
         try:
             connected()
+            was_standby = True
             while True:
                 ((standby, read_only),) = await connection.fetch(ROLE)
+                if standby:
+                    host.timeline = 0
+                elif was_standby:
+                    host.system, host.timeline = await _timeline(connection)
+                was_standby = standby
                 host.score = suitability(self._target, standby, read_only)
                 host.heard_at = time.monotonic()
                 await asyncio.sleep(_ASK_INTERVAL)
         finally:
             connection.terminate()
+
+
+async def _timeline(connection: asyncpg.Connection) -> tuple[int, int]:
+    try:
+        ((system, timeline),) = await connection.fetch(_TIMELINE)
+    except asyncpg.PostgresError:  # Aurora reports no WAL positions
+        return 0, 0
+    return system, timeline

@@ -117,7 +117,9 @@ class WebServer:
         if not self._parts.listener.accepting:
             return web.Response(status=503, text="not accepting clients\n")
         if not self._parts.monitor.connected:
-            return web.Response(status=503, text="PostgreSQL is not reachable\n")
+            refused = self._parts.monitor.refused
+            cause = "refuses the control connection" if refused else "is not reachable"
+            return web.Response(status=503, text=f"PostgreSQL {cause}\n")
         if self._parts.monitor.unwanted_standby:
             return web.Response(status=503, text="PostgreSQL is a standby\n")
         return web.Response(text="ready\n")
