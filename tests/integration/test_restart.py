@@ -1,5 +1,6 @@
 """SIGUSR2: a new process takes over, and the old one serves its clients to the end."""
 
+import json
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from pgwlm.cli.sandbox import host
 from pgwlm.cli.sandbox.proxy import ProxyProcess
 from tests.harness import CONTROL_ROLE, Proxy, background, wait_until, wire
 from tests.harness.programs import REPOSITORY, run
+from tests.integration.incidents import TOKEN, WITH_TOKEN, state
 
 SLOTS = '[[queue]]\nname = "main"\nquery_concurrency = %d\n'
 
@@ -115,6 +117,33 @@ def test_slots_and_cancels_span_three_processes(db, restarting, gate, flags):
     assert p.process.wait() == 0
     p.wait_for_metric("pgwlm_fleet_proxies", 1 if flags else 0)
     assert third.query("SELECT count(*) FROM generate_series(1, 3)").rows == [("3",)]
+
+
+def test_an_old_process_is_named_when_its_clients_are_in_the_way(restarting, gate):
+    def says(words):
+        return any(words in each["text"] for each in state(p)["findings"])
+
+    p = restarting(f'http_token = "{TOKEN}"\n' + SLOTS % 2)
+    holder = p.connect()
+    holder.execute("SELECT pg_advisory_lock(77)")
+    running(p, gate, 1)
+    assert p.restart()
+    blocked = background(p.connect().execute, "SELECT pg_advisory_xact_lock(77)")
+    wait_until(lambda: says(f"pid {holder.info.backend_pid}, idle) holds a lock"))
+    holder.close()
+    blocked.result(20)
+
+    running(p, gate, 2)
+    waiter = p.wire()
+    waiter.send(wire.query(gate.sql))
+    wait_until(lambda: says("clients of another pgwlm process (1)."))
+    wait_until(lambda: state(p)["waiting"][0]["queue_time"] > 1)
+    path = f"/api/queries/{state(p)['waiting'][0]['id']}/story"
+    waiter.cancel()
+    wait_until(lambda: p.get(path, WITH_TOKEN)[0] == 200)
+    story = " ".join(json.loads(p.get(path, WITH_TOKEN)[1])["story"])
+    assert re.search(r"held by .*clients of another pgwlm process \d+%", story)
+    gate.open()
 
 
 def test_no_login_and_no_write_is_lost(restarting, table):

@@ -11,6 +11,7 @@ NOTICEABLE_WAIT: Final = 0.1  # a busy queue always has someone waiting for a mo
 NOTICEABLE_LOAD: Final = 0.5  # statements running, on average
 NOTICEABLE_RUN: Final = 2.0
 MAX_QUEUES: Final = 4
+OTHER_PROCESS: Final = "clients of another pgwlm process"  # in a fleet, or left from a restart
 
 
 def findings(state: Json) -> list[Json]:
@@ -107,6 +108,8 @@ def _waits(state: Json) -> Iterator[tuple[str, str]]:
                 f"for up to {duration(queue['oldest_wait'])}"
             )
             holders = [f"{user} ({count})" for user, count in queue["held_by"].items()]
+            if queue["held_elsewhere"]:
+                holders.append(f"{OTHER_PROCESS} ({queue['held_elsewhere']})")
             text += f", behind {', '.join(holders)}." if holders else "."
         yield "warn", text
 

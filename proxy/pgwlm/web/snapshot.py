@@ -127,6 +127,7 @@ class Snapshot:
             "waiting": queue.waiting,
             "would_wait": sum(query.would_wait for query in holders),
             "held_by": dict(Counter(query.user for query in holders).most_common(3)),
+            "held_elsewhere": self._manager.delays.slots_elsewhere.get(queue, 0),
             "adjustable": queue is not self._manager.lane,
             "priority_name": priority_name(queue.priority),
             "auto": queue.auto,

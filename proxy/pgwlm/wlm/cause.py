@@ -24,12 +24,15 @@ class Holder:
         self.state = state
         self.text = text[:MAX_HOLDER_TEXT]  # its last statement, with its constants
         self.encoding = encoding
-        self.direct = True  # it is no client of this proxy's
+        self.direct = True  # it is no client of pgwlm's
         self.query_id = 0
         self.fingerprint = 0
 
 
 NOBODY: Final = Holder(0, "", "", "", b"", "utf-8")
+# Stands for the clients of a fleet's other proxies, or of a restart's other processes.
+ELSEWHERE: Final = Holder(0, "", "", "elsewhere", b"", "utf-8")
+ELSEWHERE.direct = False
 
 
 class Cause:

@@ -3,7 +3,17 @@
 from collections.abc import Mapping
 from typing import Final
 
-from pgwlm.wlm.cause import LOCK, LOCK_LINE, MAX_CAUSES, NOBODY, PAUSE, SLOT, Causes, Holder
+from pgwlm.wlm.cause import (
+    ELSEWHERE,
+    LOCK,
+    LOCK_LINE,
+    MAX_CAUSES,
+    NOBODY,
+    PAUSE,
+    SLOT,
+    Causes,
+    Holder,
+)
 from pgwlm.wlm.journal import Journal
 from pgwlm.wlm.query import Client, Query
 from pgwlm.wlm.queues.queue import QueueState
@@ -39,6 +49,8 @@ class Delays:
     def __init__(
         self, journal: Journal, clients: dict[int, Client], live: dict[Query, None]
     ) -> None:
+        self.slots_elsewhere: dict[QueueState, int] = {}  # in use by other proxies or processes
+        self._clients_elsewhere: set[int] = set()
         self._heads: dict[int, list[int]] = {}
         self._holders: dict[int, Holder] = {}
         self._journal = journal
@@ -49,6 +61,13 @@ class Delays:
         """Take in a sample: `lock_heads`, and what the server says of the backends in the way."""
         self._heads = heads
         self._holders = {each.pid: self._as_client(each) for each in holders}
+
+    def see_clients_elsewhere(self, pids: set[int]) -> None:
+        """Other proxies or processes know these holders as theirs. It corrects the last sample."""
+        self._clients_elsewhere = pids
+        for pid in pids:
+            if pid in self._holders:
+                self._holders[pid].direct = False
 
     def lock_holders(self, query: Query) -> list[Holder]:
         """Those at the head of the chains of lock waits that a running query is in."""
@@ -99,8 +118,11 @@ class Delays:
             and (holder := query.holder) is not None
             and (holder is queue or (holder.auto and queue.auto))
         ]
-        slots = sum([query.slot_count for query in holding])
+        elsewhere = self.slots_elsewhere.get(queue, 0)
+        slots = sum([query.slot_count for query in holding]) + elsewhere
         shares = Causes(0.0)
+        if elsewhere:
+            shares.add(SLOT, ELSEWHERE, elsewhere / slots)
         for query in holding:
             state = "blocked" if query.run.blocked_by else "running"
             shares.add(SLOT, self._holder(query, state), query.slot_count / slots)
@@ -111,10 +133,8 @@ class Delays:
     def _as_client(self, seen: Holder) -> Holder:
         """The server's last statement of a client may be one of the proxy's own."""
         client = self._clients.get(seen.pid)
-        if client is None:
-            return seen
-        if client.query is None:
-            seen.direct = False
+        if client is None or client.query is None:
+            seen.direct = client is None and seen.pid not in self._clients_elsewhere
             return seen
         return self._holder(client.query, seen.state)
 

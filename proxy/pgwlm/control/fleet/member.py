@@ -156,9 +156,9 @@ class Member:
         name = f"{self._host}:{self._listener.address.port} (pid {os.getpid()})"
         changes = self._shared.schema_version - self._changes_heard_of
         asked, answers = dict(self.cancels.asked), dict(self.cancels.answers)
-        notice = Notice(
-            name, self._digest(), report, changes, asked, answers, self._listener.room.backends
-        )
+        manager, backends = self._shared.manager, self._listener.room.backends
+        in_the_way = tuple(sorted(manager.clients.keys() & manager.locks.holders_elsewhere))
+        notice = Notice(name, self._digest(), report, changes, asked, answers, backends, in_the_way)
         if self.fleet_name:
             return notice
         return notice._replace(connections=self._listener.connections, usage=self._recount())
@@ -166,6 +166,8 @@ class Member:
     def _count_in(self, others: list[Notice]) -> None:
         self._listener.connections_elsewhere = sum(notice.connections for notice in others)
         self._listener.room.see_others([notice.backends for notice in others])
+        in_the_way = {pid for notice in others for pid in notice.in_the_way}
+        self._shared.manager.delays.see_clients_elsewhere(in_the_way)
         self._usage_elsewhere = [dict(notice.usage) for notice in others]
         self._recount()
 

@@ -21,6 +21,7 @@ class Notice(NamedTuple):
     cancels: dict[str, tuple[int, str]]  # by ticket: a pid, and proof of its cancel key
     answers: dict[str, bool]  # by ticket: whether the session was here
     backends: int = 0
+    in_the_way: tuple[int, ...] = ()  # the pids of its clients among the others' lock holders
     # Only among the processes of a restart:
     connections: int = 0
     usage: Mapping[str, Usage] = MappingProxyType({})  # by queue
@@ -43,6 +44,7 @@ def decode(text: str) -> Notice:
     notice["usage"] = {
         name: Usage(**_known(Usage._fields, each)) for name, each in notice.get("usage", {}).items()
     }
+    notice["in_the_way"] = tuple(notice.get("in_the_way", ()))
     return Notice(**_known(Notice._fields, notice))
 
 

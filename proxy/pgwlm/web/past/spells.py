@@ -144,7 +144,7 @@ def _in_words(kind: str, causes: list[Json]) -> str:
     if kind == PAUSE:
         return "The queue was paused."
     if not causes:
-        return "Who was in the way is not recorded. In a fleet, it may be another proxy's clients."
+        return "Who was in the way is not recorded. It may be another pgwlm process's clients."
     return (
         f"A lock was held by {describe_holder(causes[0])}" if kind == LOCK else slot_holders(causes)
     )

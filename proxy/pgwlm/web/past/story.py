@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from typing import Final
 
 from pgwlm.policy.durations import duration
-from pgwlm.web.findings import Json, backend_name, counted
+from pgwlm.web.findings import OTHER_PROCESS, Json, backend_name, counted
 from pgwlm.web.past.source import Source
-from pgwlm.wlm.cause import LOCK, LOCK_LINE, PAUSE, SLOT
+from pgwlm.wlm.cause import ELSEWHERE, LOCK, LOCK_LINE, PAUSE, SLOT
 
 _EXCERPT: Final = 160
 _ENDINGS: Final = {
     "failed": "It failed with an error from PostgreSQL, which the history does not keep.",
     "cancelled": "Its client cancelled it.",
-    "disconnected": "Its client left before it ended.",
+    "disconnected": "Its client left, or the server ended the session, before it was done.",
 }
 _USAGE: Final = {
     "query_cpu_time": "{:.1f} s of CPU time",
@@ -64,7 +64,8 @@ def slot_holders(causes: list[Json]) -> str:
     shares: Counter[str] = Counter()
     for cause in causes:
         application = f" ({cause['application_name']})" if cause["application_name"] else ""
-        shares[cause["user_name"] + application] += cause["seconds"]
+        user = OTHER_PROCESS if cause["state"] == ELSEWHERE.state else cause["user_name"]
+        shares[user + application] += cause["seconds"]
     top, total = shares.most_common(3), sum(shares.values()) or 1
     names = [name if len(shares) == 1 else f"{name} {seconds / total:.0%}" for name, seconds in top]
     largest = _ran(causes[0], "The largest share went to the likes of")

@@ -74,10 +74,12 @@ class Lease(Quota):
         return any(share.want for share in self._before + self._after)
 
     def obtainable(self) -> int:
-        busy = sum([min(share.held, share.want) for share in self._before + self._after])
-        return max(0, self.limit - busy - self._queue.in_use)
+        return max(0, self.limit - self.busy_elsewhere() - self._queue.in_use)
 
     # The fleet's side.
+
+    def busy_elsewhere(self) -> int:
+        return sum([min(share.held, share.want) for share in self._before + self._after])
 
     def see(self, before: list[Share], after: list[Share]) -> None:
         """Take in the other proxies' shares, or a change of the queue's limit."""

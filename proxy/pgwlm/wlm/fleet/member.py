@@ -152,6 +152,9 @@ class Fleet:
             if self._is_cut_off:
                 lease.cut_off()
         manager, reports = self._manager, list(others.values())
+        manager.delays.slots_elsewhere = {
+            queue: lease.busy_elsewhere() for queue, lease in self.leases.items()
+        }
         manager.locks.holders_elsewhere = {pid for each in reports for pid in each.lock_holders}
         # Room is left for a proxy that waits, up to an even part of the server.
         capacity = manager.scheduler.capacity
