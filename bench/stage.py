@@ -10,15 +10,16 @@ import trustme
 from bench.measuring import cpu_seconds, interleaved, raise_file_limit
 from bench.pgbouncer import PgBouncer
 from pgwlm.cli.sandbox import host
-from pgwlm.cli.sandbox.cluster import Cluster, connection_url
+from pgwlm.cli.sandbox.cluster import SUPERUSER, Cluster, connection_url
 from pgwlm.cli.sandbox.host import LOOPBACK, SandboxError, clean_environment
-from pgwlm.cli.sandbox.proxy import CONTROL_DATABASE, CONTROL_ROLE, ProxyProcess, install
+from pgwlm.cli.sandbox.proxy import CONTROL_DATABASE, CONTROL_ROLE, PGWLM, ProxyProcess, install
 
 USER = "bench"
 BYSTANDER = "bystander"  # logs in without a password, so that thousands take little time
 GROUP = "benchmarkers"
 QUEUE = "measured"
 MOST_CONNECTIONS = 2000
+OTHER_DATABASE = "other_build"
 
 
 def rule(name, predicate):
@@ -104,6 +105,13 @@ class Stage:
         # Given the password itself, PgBouncer would derive this again at every login.
         self._secret = cluster.sql(f"SELECT rolpassword FROM pg_authid WHERE rolname = '{USER}'")
 
+    def install_other(self, program):
+        """Another build may need another version of the schema."""
+        self.cluster.sql(f"CREATE DATABASE {OTHER_DATABASE}")
+        upstream = self.cluster.url(SUPERUSER, OTHER_DATABASE)
+        command = [program, "install", "--upstream", upstream, "--control-role", CONTROL_ROLE]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
     def direct(self, tls=False):
         return Target(self.cluster, self.cluster.port, tls=tls)
 
@@ -117,11 +125,11 @@ class Stage:
             yield Target(self.cluster, bouncer.port, bouncer.pid, tls)
 
     @contextmanager
-    def pgwlm(self, policy=POLICY, tls=False, control_database=CONTROL_DATABASE):
+    def pgwlm(self, policy=POLICY, tls=False, control_database=CONTROL_DATABASE, program=PGWLM):
         """The target and the process. With `tls`, both legs use it."""
         upstream = self.cluster.url(CONTROL_ROLE, control_database) + _sslmode(tls)
         flags = ("--tls-cert", self.certificate) if tls else ()
-        with ProxyProcess(upstream, policy, flags) as proxy:
+        with ProxyProcess(upstream, policy, flags, program=program) as proxy:
             yield Target(self.cluster, proxy.port, proxy.pid, tls), proxy
             if "history is not being stored" in proxy.log():
                 raise SandboxError(f"pgwlm was measured with its history off:\n{proxy.log()}")
