@@ -75,6 +75,18 @@ def test_readiness_tells_a_refused_control_role_from_a_server_that_is_down(db, p
     assert port_reached(p) == db.port
 
 
+def test_a_proxy_stays_ready_when_its_control_role_is_locked_out_later(new_db, proxy):
+    db = new_db()
+    p = proxy("", db=db)
+    db.execute(f"ALTER ROLE {CONTROL_ROLE} NOLOGIN")
+    db.execute(
+        f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{CONTROL_ROLE}'"
+    )
+    p.wait_for_log("not permitted to log in")
+    wait_until(lambda: p.get("/readyz")[0] == 200, "/readyz")
+    assert p.metric("pgwlm_control_connection_up") == 0
+
+
 def test_a_standby_is_recognised_and_used_only_as_the_url_allows(new_db, new_replica, proxy):
     db = new_db()
     standby = new_replica(db)

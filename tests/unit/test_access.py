@@ -105,6 +105,16 @@ def test_only_in_a_crowd_too_large_for_the_server_do_newcomers_log_in_first(
     assert entered == order
 
 
+@pytest.mark.parametrize(
+    ("others", "of_a_restart", "limit"), [([20], True, 10), ([3], True, 17), ([20], False, 20)]
+)
+def test_the_processes_of_a_restart_share_one_pool_size(others, of_a_restart, limit):
+    pools = Pools(float)
+    room = Room(Settings(pool_size=20), SimpleNamespace(connection_room=100), pools)
+    room.see_others(others, of_a_restart)
+    assert pools.limit == limit
+
+
 def test_a_certificate_with_another_ones_key_is_refused(tmp_path):
     authority = trustme.CA()
     authority.issue_cert("a.example").cert_chain_pems[0].write_to_path(tmp_path / "cert")

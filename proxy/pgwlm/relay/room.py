@@ -26,12 +26,14 @@ class Room:
         self._line: dict[asyncio.Event, float] = {}  # since when
         self._unpooled = 0  # replication connections
         self._elsewhere: list[int] = []  # the backends of each other proxy or process
+        self._in_family: list[int] = []  # the same, where they share one pool_size
         self._even_limit = self._for_logins = 0
         self.share_out()
 
-    def see_others(self, backends: list[int]) -> None:
+    def see_others(self, backends: list[int], of_a_restart: bool = False) -> None:
         if backends != self._elsewhere:
             self._elsewhere = backends
+            self._in_family = backends if of_a_restart else []
             self.share_out()
             self._wake_next()
 
@@ -42,7 +44,7 @@ class Room:
         self._for_logins = min(max(2, even // 25), even // 3)
         limit = self._even_limit = even - self._for_logins
         is_strict = settings.pool_size is not None and settings.pool_size <= limit
-        limit = min(limit, settings.pool_size or NO_LIMIT)
+        limit = min(limit, self._pool_size())
         self._pools.configure(
             "session" if settings.observe else settings.pool_mode, limit, is_strict
         )
@@ -54,7 +56,7 @@ class Room:
         if settings.max_connections is not None and clients >= settings.max_connections:
             raise _too_many(settings.max_connections, "pgwlm's max_connections")
         if self._pools.mode == "session":
-            if settings.pool_size is not None and self._pools.size + logins >= settings.pool_size:
+            if settings.pool_size is not None and self._pools.size + logins >= self._pool_size():
                 raise _too_many(settings.pool_size, "pool_size")
             if not self._is_free():
                 raise self.refusal()
@@ -105,6 +107,10 @@ class Room:
         self.backends += 1
         self._unpooled += int(not pooled)
         backend.gone.add_done_callback(gone)
+
+    def _pool_size(self) -> int:
+        size, others = self.settings.pool_size or NO_LIMIT, self._in_family
+        return max(size - sum(others), size // (len(others) + 1), 1)
 
     def _most(self) -> int:
         room = self._oversight.connection_room

@@ -116,11 +116,13 @@ class WebServer:
     async def _ready(self, request: web.Request) -> web.Response:
         if not self._parts.listener.accepting:
             return web.Response(status=503, text="not accepting clients\n")
-        if not self._parts.monitor.connected:
-            refused = self._parts.monitor.refused
-            cause = "refuses the control connection" if refused else "is not reachable"
+        monitor = self._parts.monitor
+        # A password that expires would otherwise take every proxy out of service at once.
+        serves_on = monitor.refused and monitor.server_version is not None
+        if not (monitor.connected or serves_on):
+            cause = "refuses the control connection" if monitor.refused else "is not reachable"
             return web.Response(status=503, text=f"PostgreSQL {cause}\n")
-        if self._parts.monitor.unwanted_standby:
+        if monitor.unwanted_standby:
             return web.Response(status=503, text="PostgreSQL is a standby\n")
         return web.Response(text="ready\n")
 

@@ -165,7 +165,7 @@ class Member:
 
     def _count_in(self, others: list[Notice]) -> None:
         self._listener.connections_elsewhere = sum(notice.connections for notice in others)
-        self._listener.room.see_others([notice.backends for notice in others])
+        self._listener.room.see_others([notice.backends for notice in others], not self.fleet_name)
         in_the_way = {pid for notice in others for pid in notice.in_the_way}
         self._shared.manager.delays.see_clients_elsewhere(in_the_way)
         self._usage_elsewhere = [dict(notice.usage) for notice in others]
