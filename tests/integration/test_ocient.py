@@ -74,7 +74,9 @@ def test_three_classes_typed_in_psql_bind_every_proxy_and_outlast_a_restart(db, 
     assert p.connect().execute(rows(50)).rowcount == 50
     assert bob.execute(rows(20)).rowcount == 20  # the loosest of his two
     assert 'queue "High"' in refusal(bob, f"{rows(11)} USING SERVICE CLASS high")
-    assert "not one of yours" in refusal(ann, "SELECT 1 USING SERVICE CLASS high")
+    for other in ("high", "rest"):
+        said = refusal(ann, f"{rows(21)} USING SERVICE CLASS {other}")
+        assert 'not one of yours: "medium"' in said and "remove the USING clause" in said
 
     holder = gate.hold(ann)
     waiter = background(p.connect("ann").execute, gate.sql)
@@ -157,6 +159,21 @@ def test_the_server_decides_who_may_and_what_commits(db, proxy, staff):
 
     db.execute("CREATE SCHEMA sys; CREATE TABLE sys.service_classes AS SELECT 'mine' AS name")
     assert admin.execute("TABLE sys.service_classes").fetchall() == [("mine",)]
+
+
+def test_an_alter_that_was_prepared_earlier_cannot_spoil_a_class(db, proxy, staff):
+    admin = proxy(FILE).connect("postgres")
+    admin.execute("CREATE SERVICE CLASS a")
+    floor = "ALTER SERVICE CLASS a SET min_priority = 0.5"
+    admin.execute(floor, prepare=True)
+    admin.execute("ALTER SERVICE CLASS a SET min_priority = 0.1, max_rows_returned = 1")
+    admin.execute(floor, prepare=True)
+    admin.execute("ALTER SERVICE CLASS a SET min_priority = 0.1, max_priority = 0.2")
+    with pytest.raises(psycopg.Error, match="Give max_priority in the same statement"):
+        admin.execute(floor, prepare=True)
+    admin.execute("ALTER SERVICE CLASS a SET min_priority = 0.15")
+    bounds = "SELECT min_priority, max_priority FROM sys.service_classes WHERE name = 'a'"
+    assert admin.execute(bounds).fetchall() == [(0.15, 0.2)]
 
 
 def test_a_class_that_a_reload_spoils_is_set_aside_in_plain_sight(db, proxy, staff, tmp_path):

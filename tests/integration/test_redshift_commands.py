@@ -105,6 +105,19 @@ def test_cancel_follows_a_client_to_another_backend(db, proxy):
     assert [value(each, "SELECT 1") for each in idle] == ["1", "1"]
 
 
+def test_cancel_reaches_a_waiter_whose_backend_the_caller_has_taken(db, proxy):
+    p = proxy(POOLED.format(2))
+    running, waiting = p.wire(), p.wire()
+    running.send(SLEEP)
+    wait_until(lambda: db.active("pg_sleep"))
+    waiting.send(SLEEP)
+    p.wait_for_metric("pgwlm_queue_waiting", 1, queue="narrow")
+    assert p.wire().query(f"CANCEL {waiting.pid} 'enough'").error is None
+    assert waiting.read_until().error["M"] == "enough"
+    assert p.wire().query(f"CANCEL {running.pid} 'you too'").error is None
+    assert running.read_until().error["M"] == "you too"
+
+
 @pytest.mark.parametrize("policy", [POLICY, POOLED.format(1)], ids=["own", "shared"])
 def test_the_last_query_id_is_each_clients_own(db, proxy, policy):
     p = recording(db, proxy, policy)
@@ -171,9 +184,9 @@ def test_a_session_can_do_without_the_cache_and_a_hit_names_its_source(db, proxy
     assert client.query(f"SHOW {name}")[0].body[2:].startswith(name.encode() + b"\0")
     assert seen() == ("on", "50")
     assert p.wire().query(
-        "SELECT source_query, result_cache_query_id FROM svl_qlog JOIN sys_query_history"
-        f" ON query_id = query WHERE substring = '{count}' ORDER BY starttime"
-    ).rows == [(None, "0"), (source, source)]
+        "SELECT source_query, result_cache_query_id, returned_bytes FROM svl_qlog JOIN"
+        f" sys_query_history ON query_id = query WHERE substring = '{count}' ORDER BY starttime"
+    ).rows == [(None, "0", "13"), (source, source, "13")]
     for off in ("TO off", "= false", "TO 'OFF'", "= 0"):
         client.query(f"SET {name} {off}")
         assert seen() == ("off", "0")

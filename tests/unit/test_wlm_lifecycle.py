@@ -88,6 +88,29 @@ def test_a_tag_does_not_take_away_the_class_that_a_client_has_set():
     assert job.running and job.query.queue_name == "x"
 
 
+@pytest.mark.parametrize(
+    ("selector", "label", "expected"),
+    [
+        ('user_group = ["ann"]', "", ("limited", "42501")),
+        ('statement_kind = ["delete"]', "", ("limited", "limited")),
+        ('query_group = ["x"]', "x", ("rest", "rest")),
+        ('user_group = ["bob"]', "", ("rest", "rest")),
+    ],
+)
+def test_naming_the_default_queue_is_no_way_out_of_a_queues_limits(selector, label, expected):
+    text = f'[[queue]]\nname = "limited"\nquery_concurrency = 2\n{selector}\n' + queue("rest", 2)
+    server, labels = VirtualServer(text), {"query_group": label} if label else {}
+    jobs = [
+        sleeper(server, sql, user="ann", settings=labels | chosen)
+        for sql, chosen in (
+            ("/* serviceclass='rest' */ DELETE FROM t", {}),
+            ("DELETE FROM t", {"serviceclass": "Rest"}),
+        )
+    ]
+    found = [job.verdict.sqlstate if job.verdict else job.query.queue_name for job in jobs]
+    assert tuple(found) == expected
+
+
 def test_a_bad_slot_count_fails_its_statement_even_in_a_comment():
     job = sleeper(VirtualServer(CLASSES), "/* wlm_query_slot_count='9' */ TABLE t")
     assert job.verdict.sqlstate == "22023"

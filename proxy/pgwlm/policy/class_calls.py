@@ -5,7 +5,7 @@ can judge goes along in it, to be raised there: after the check of privileges, a
 """
 
 import json
-from typing import Any
+from typing import Any, Final
 
 from pgwlm.policy.errors import ConfigError, unknown
 from pgwlm.policy.model import Policy
@@ -14,6 +14,12 @@ from pgwlm.policy.stored import CLASS_KEYS, Stored, with_class
 from pgwlm.sql.ocient_ddl import PROCEDURE, Definition, read_definitions
 from pgwlm.sql.quoting import literal
 from pgwlm.sql.system_names import SCHEMA
+
+# Whether one of a pair is valid depends on the other.
+_PAIRS: Final = (
+    {"min_priority", "max_priority"},
+    {"statement_text", "statement_text_matcher_type"},
+)
 
 
 class ClassCalls:
@@ -62,11 +68,18 @@ class ClassCalls:
             "role": typed.group,
             "role_key": _target(typed.group),
             "settings": typed.settings,
+            "assumed": self._assumed(typed, key),
             "tolerant": typed.tolerant,
             "forced": typed.forced,
             "in_file": key in self._in_file,
             "warnings": warnings,
         }
+
+    def _assumed(self, typed: Definition, key: str) -> dict[str, object]:
+        """Stored settings that an ALTER was judged by. They may change before the call runs."""
+        known, given = self._settings.get(key), typed.settings.keys()
+        others = [name for pair in _PAIRS if pair & given for name in pair - given]
+        return {name: known.get(name) if isinstance(known, dict) else None for name in others}
 
     def _judge(self, typed: Definition, name: str, new_name: str) -> list[str]:
         """Whether the class exists is left to the server, which knows best."""

@@ -242,7 +242,7 @@ class Gate(Listener):
             return
         if entry is not None:
             context.shared.cache.count_hit()
-            attempt.served(entry.rows, len(entry.replies), entry.source_id)
+            attempt.served(entry.rows, entry.row_bytes, entry.source_id)
             context.frontend.outbox.say(
                 entry.replies + messages.ready_for_query(self.backend.status)
             )

@@ -27,6 +27,7 @@ class Entry:
     def __init__(self, asked_at: float) -> None:
         self.replies = b""
         self.rows = 0
+        self.row_bytes = 0
         self.columns = 0
         self.source_id = 0  # of the query that made it
         self.asked_at = asked_at  # no later than its snapshot
@@ -141,6 +142,7 @@ def _entry_from(stream: bytes, asked_at: float) -> Entry | None:
             return None
         if tag in (DATA_ROW, COPY_DATA):
             entry.rows += 1
+            entry.row_bytes += end - at
         if tag in (DATA_ROW, ROW_DESCRIPTION):
             entry.columns = int16_at(stream, at + HEADER)
         elif tag in (NOTICE, NOTIFICATION, PARAMETER_STATUS, READY_FOR_QUERY):

@@ -134,10 +134,15 @@ class Routing:
 def _refusal_of(query: Query) -> Verdict | None:
     problem = query.route.routes.problem
     if problem:
-        return Verdict(REFUSED, _INSUFFICIENT_PRIVILEGE, problem, "", "RESET serviceclass.")
+        return Verdict(REFUSED, _INSUFFICIENT_PRIVILEGE, problem, "", _hint(query, "serviceclass"))
     for name, text in query.settings.items():
         problem = problem_in(query.home, name, text)
         if problem:
-            hint = f"SET another value, or RESET {name}."
-            return Verdict(REFUSED, _INVALID_PARAMETER_VALUE, problem, "", hint)
+            return Verdict(REFUSED, _INVALID_PARAMETER_VALUE, problem, "", _hint(query, name))
     return None
+
+
+def _hint(query: Query, setting: str) -> str:
+    if setting in query.statement.using:
+        return "Give another value, or remove the USING clause."
+    return f"SET another value, or RESET {setting}."

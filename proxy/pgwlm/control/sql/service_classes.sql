@@ -14,8 +14,8 @@ DECLARE
 BEGIN
     FOR c IN SELECT * FROM jsonb_to_recordset(commands) AS command (
         verb text, name text, key text, new_name text, new_key text, role text, role_key text,
-        settings jsonb, tolerant boolean, forced boolean, in_file boolean, warnings text[],
-        sqlstate text, error text
+        settings jsonb, assumed jsonb, tolerant boolean, forced boolean, in_file boolean,
+        warnings text[], sqlstate text, error text
     ) LOOP
         IF c.error IS NOT NULL THEN
             RAISE USING ERRCODE = c.sqlstate, MESSAGE = c.error;
@@ -49,6 +49,15 @@ BEGIN
                 stored := jsonb_build_object(
                     'name', c.name, 'created', clock_timestamp() AT TIME ZONE 'UTC');
             ELSIF c.verb = 'alter' THEN
+                SELECT key INTO remark FROM jsonb_each(c.assumed)
+                WHERE value <> coalesce(stored -> 'settings' -> key, 'null');
+                IF FOUND THEN
+                    RAISE object_not_in_prerequisite_state USING
+                        MESSAGE = format('the %s of service class "%s" has changed since pgwlm'
+                            ' checked this statement', remark, c.name),
+                        HINT = format(
+                            'Give %s in the same statement, or prepare it again.', remark);
+                END IF;
                 c.settings := (stored -> 'settings') || c.settings;
             END IF;
             UPDATE wlm.changes

@@ -88,7 +88,7 @@ class Detour:
                 break
         if entry is None or query.state == DONE:
             return None
-        too_large = query.rules.may_abort_result(entry.rows, len(entry.replies), entry.columns)
+        too_large = query.rules.may_abort_result(entry.rows, entry.row_bytes, entry.columns)
         return None if too_large else entry
 
     def may_scale(self) -> bool:

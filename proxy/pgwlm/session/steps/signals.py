@@ -71,16 +71,17 @@ class Signals:
     def prepare(self, batch: Batch) -> Step[Verdict | None]:
         """Before a batch that makes such a call."""
         context, pools = self._context, self._context.shared.pools
-        if batch.effects is not None and batch.effects.cancels:
+        cancels = () if batch.effects is None else batch.effects.cancels
+        if cancels:
             context.expect_snapshot(batch)
         if self._allowed is None:
             self._allowed = yield from self._ask_permission(batch)
         refusal: Verdict | None = None
         if self._reserved is None and (pools.is_mixed or pools.size >= pools.limit):
-            refusal = yield from self._reserve()
+            refusal = yield from self._reserve({pid for pid, _ in cancels})
         targets = self._targets()
         # The server's own error could reach the target before the caller's note is read.
-        for pid, wording in () if batch.effects is None else batch.effects.cancels:
+        for pid, wording in cancels:
             target = targets.get(pid)
             query = None if target is None else target.client.query
             if target is not None and query is not None:
@@ -90,7 +91,8 @@ class Signals:
                 self._expecting[target] = query
         return refusal
 
-    def _reserve(self) -> Step[Verdict | None]:
+    def _reserve(self, cancelled: set[int]) -> Step[Verdict | None]:
+        """A CANCEL is not meant for itself, though it may run on the backend that it names."""
         context, pools = self._context, self._context.shared.pools
         if not context.backend.can_ask():
             return _NOT_NOW if context.backend.status != FAILED_TRANSACTION else None
@@ -99,10 +101,12 @@ class Signals:
         for tenant in pools.tenants():
             pid = tenant.client.told_pid
             other = meant.get(pid)
+            is_caller = other is not None and other.client is context.state.client
+            is_not_meant = is_caller and pid in cancelled
             if (
                 other is None
                 or other is tenant
-                or (other.can_move() and other.client.told_pid != pid)
+                or ((is_not_meant or other.can_move()) and other.client.told_pid != pid)
             ):
                 meant[pid], answers[pid] = tenant, "t"
             else:

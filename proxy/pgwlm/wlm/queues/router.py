@@ -119,7 +119,7 @@ class Router:
                 reason = f'{whose} with query_group "superuser"'
                 return Routes(policy, queues[SUPERUSER_QUEUE], reason)
         routes = Routes(policy, queues[policy.default_queue], "no other queue matches")
-        choosable = [policy.default_queue]
+        choosable: list[str] = []
         for queue, allowed, matchers in self._selectors:
             listed = allowed.first_of(who.roles) is not None
             if listed:
@@ -130,7 +130,7 @@ class Router:
                     routes.candidates.append(Route(routes, queues[queue.name], why, matcher))
         if who.service_class:
             choosable += [route.queue.name for route in routes.candidates if route.matcher is None]
-            return self._chosen(who.service_class, choosable, routes.fallback)
+            return self._chosen(who, choosable, routes.fallback)
         by_role = [route for route in routes.candidates if route.by_role]
         if not policy.loosest_limits:  # classes made in SQL behave as Ocient's regardless
             by_role = [route for route in by_role if route.queue.name in policy.stored_queues]
@@ -140,7 +140,14 @@ class Router:
                 route.loosest_rules = RuleSet(_loosened(route.queue.config, peers))
         return routes
 
-    def _chosen(self, wanted: str, choosable: list[str], fallback: Route) -> Routes:
+    def _chosen(self, who: Identity, choosable: list[str], fallback: Route) -> Routes:
+        """Naming the default queue sheds only what the client could have left unset."""
+        wanted, default = who.service_class, self.policy.default_queue
+        unlabelled = self.routes(Identity(who.roles, who.superuser, who.database))
+        if all(route.matcher is not None for route in unlabelled.candidates):
+            if wanted.lower() == default.lower():
+                return unlabelled
+            choosable = [default, *choosable]
         for name in choosable:
             if name.lower() == wanted.lower():
                 return Routes(self.policy, self._queues[name], "chosen by serviceclass")
