@@ -3,6 +3,9 @@
 A backend is held for a kind of work: a short statement's fingerprint, or one of those below. No
 kind takes all the backends that are kept for short statements, so one locked table or one crowd of
 pinned clients can't shut the others out. Otherwise the first to come is the first served.
+
+A kept backend that another kind has just borrowed still counts as kept. Or else a steady mix of
+short statements, which leaves none free, would shut out every kind that already holds one.
 """
 
 from collections import deque
@@ -16,6 +19,8 @@ LONG: Final = -1  # a statement that may take long, or a pinned client
 BEGINS: Final = -2
 
 _FLOW_SECONDS: Final = 0.02
+_LOAN_SECONDS: Final = 1.0  # a borrower that takes longer may be stuck, so another backend is kept
+_YIELD_SECONDS: Final = 2.0  # long work makes way for short for this, times its share of the pool
 _FEW: Final = 8  # in a smaller pool, an unused backend would cost short statements too much
 
 
@@ -25,6 +30,9 @@ class BackendLine:
         self._size = self._kept = 0
         self._holders: dict[Tenant, int] = {}  # with the kind
         self._held: dict[int, int] = {}  # by kind
+        self._borrowers: dict[Tenant, float] = {}  # of kept backends; until when that counts
+        self._last_long: Tenant | None = None  # while it holds, the next makes way for short work
+        self._long_yields_until = 0.0
         self._arrived: deque[Tenant] = deque()
         self._passed_over: dict[int, deque[Tenant]] = {}  # by kind; they came before those
         self._flows_until = 0.0  # the kinds that fill the pool are making way for one another
@@ -45,15 +53,27 @@ class BackendLine:
     def long_holders(self) -> int:
         return self._held.get(LONG, 0)
 
-    def hold(self, tenant: Tenant) -> None:
+    def hold(self, tenant: Tenant, free: int) -> None:
+        """`free` backends are left."""
+        kind, before = tenant.wants, self._holders.get(tenant)
+        if kind == before:
+            return
         self.release(tenant, False)
-        kind = self._holders[tenant] = tenant.wants
-        self._held[kind] = self._held.get(kind, 0) + 1
+        self._holders[tenant] = kind
+        alike = self._held[kind] = self._held.get(kind, 0) + 1
+        if kind == LONG and self._kept:
+            self._last_long = tenant
+            self._long_yields_until = self._clock() + _YIELD_SECONDS * alike / self._size
+        elif free < self._kept and free + self._lent(tenant) < self._kept:
+            self._borrowers[tenant] = self._clock() + _LOAN_SECONDS
 
     def release(self, tenant: Tenant, has_run: bool) -> None:
         kind = self._holders.pop(tenant, None)
         if kind is None:
             return
+        self._borrowers.pop(tenant, None)
+        if tenant is self._last_long:
+            self._last_long, self._long_yields_until = None, 0.0
         alike = self._held.pop(kind)
         if alike > 1:
             self._held[kind] = alike - 1
@@ -68,11 +88,13 @@ class BackendLine:
             return True
         if kind == LONG and alike >= self._size - kept:
             return False
+        if free > kept or (free > 0 and free + self._lent(tenant) > kept):
+            return True
         # Let in now, a BEGIN would only have to give the backend up again at its first statement.
-        if kind == BEGINS and free <= kept and self._clock() < self._flows_until:
+        if kind == BEGINS and self._clock() < self._flows_until:
             tenant.wake_within(_FLOW_SECONDS)
             return False
-        return free > min(kept, alike) or (free > 0 and self._size < _FEW)
+        return free > alike or (free > 0 and self._size < _FEW)
 
     def join(self, tenant: Tenant) -> None:
         self._arrived.append(tenant)
@@ -101,6 +123,18 @@ class BackendLine:
                 self._passed_over[tenant.wants] = deque()
             self._passed_over[tenant.wants].append(tenant)
         return False
+
+    def _lent(self, tenant: Tenant) -> int:
+        """The kept backends that it may expect other kinds to give back soon."""
+        if not self._borrowers:
+            return 0
+        now, kind = self._clock(), tenant.wants
+        if kind == LONG and now < self._long_yields_until:
+            return 0
+        return sum(
+            now < until and each is not tenant and self._holders[each] != kind
+            for each, until in self._borrowers.items()
+        )
 
     def _lines(self) -> list[deque[Tenant]]:
         return [*self._passed_over.values(), self._arrived]

@@ -44,6 +44,7 @@ class Pools:
             pool = self.all[key] = Pool(self, key, mode)
         assert tenant.connection is not None
         pool.tenants[tenant] = None
+        pool.may_open = True  # whatever stopped the proxy's own login, such as a restart, is over
         pool.add(tenant.connection)
         if self.is_strict and self.size > self.limit:
             self._admitting.append(tenant)
@@ -202,7 +203,7 @@ class Pool(Keeper):
             self.is_shared = any(each.connection is None for each in self.tenants)
 
     def pin(self, tenant: Tenant) -> None:
-        self._line.hold(tenant)
+        self._line.hold(tenant, len(self._idle))
 
     def claim(self, tenant: Tenant, now: float) -> None:
         """It keeps its backend if it may. Otherwise it gets one now, or waits in line."""
@@ -211,7 +212,7 @@ class Pool(Keeper):
             if not tenant.can_move() or self._may_keep(connection, tenant):
                 self._idle.pop(connection, None)
                 connection.contents.define(tenant.names)
-                self._line.hold(tenant)
+                self._line.hold(tenant, len(self._idle))
                 self._note_use(now)
                 return
             self._vacate(connection)
@@ -292,7 +293,7 @@ class Pool(Keeper):
         self._pools.is_mixed = True
         found.holder = tenant
         found.contents.define(tenant.names)
-        self._line.hold(tenant)
+        self._line.hold(tenant, len(self._idle))
         tenant.move_in(found)
         return True
 
