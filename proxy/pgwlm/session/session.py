@@ -185,8 +185,12 @@ class Session(Owner):
 
     def later_statements(self) -> list[bytes]:
         attempt = self._gate.attempt
-        more = None if attempt is None else attempt.request.more_work
-        return [prepared.text for prepared in (more or [])[:100]]
+        if attempt is None:
+            return []
+        texts = [prepared.text for prepared in (attempt.request.more_work or [])[:100]]
+        if not attempt.request.batch.closed:
+            texts += self._gate.reader.inbox.peek_statements()
+        return texts[:100]
 
     def crash(self) -> None:
         self._backend.drop()

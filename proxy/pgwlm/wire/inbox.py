@@ -2,9 +2,10 @@
 
 from typing import Final
 
-from pgwlm.wire.messages import MAX_LENGTH, ProtocolError, int32_at
+from pgwlm.wire.messages import BIND, HEADER, MAX_LENGTH, PARSE, SYNC, ProtocolError, int32_at
 
 _NOTHING: Final = b""
+_PEEKED_MESSAGES: Final = 500
 
 
 class Inbox:
@@ -56,6 +57,19 @@ class Inbox:
         self.data = _NOTHING
         self.at = 0
         return data[start:] if start else data
+
+    def peek_statements(self) -> list[bytes]:
+        """The texts that are parsed and bound before the next Sync, as far as they have come."""
+        data, at = b"".join([self.data, *self._later]), self.at + self.rest
+        texts: list[bytes] = []
+        for _ in range(_PEEKED_MESSAGES):
+            if at + HEADER > len(data) or data[at] == SYNC:
+                break
+            end = at + 1 + max(4, int32_at(data, at + 1))
+            if data[at] == PARSE and end < len(data) and data[end] == BIND:
+                texts += data[at + HEADER : end].split(b"\0", 2)[1:2]
+            at = end
+        return texts
 
     def take_rest(self) -> bytes:
         if not self.gather(1):
