@@ -242,7 +242,7 @@ class Pool(Keeper):
                 self._vacate(connection)
                 self._idle[connection] = None
             else:
-                connection.holder = None
+                connection.pass_to(None)
                 self.remove(connection)
         surplus = len(self.connections) - len(self.tenants)
         free = [each for each in self._idle if not each.holder] if surplus > 0 else []
@@ -291,7 +291,7 @@ class Pool(Keeper):
         self._vacate(found)
         self._pools.handovers += 1
         self._pools.is_mixed = True
-        found.holder = tenant
+        found.pass_to(tenant)
         found.contents.define(tenant.names)
         self._line.hold(tenant, len(self._idle))
         tenant.move_in(found)
@@ -302,7 +302,8 @@ class Pool(Keeper):
         return connection in self._idle and (holder is None or holder.can_move())
 
     def _vacate(self, connection: ServerConnection) -> None:
-        holder, connection.holder = connection.holder, None
+        holder = connection.holder
+        connection.pass_to(None)
         if holder is not None:
             self._line.release(holder, False)
             holder.move_out()

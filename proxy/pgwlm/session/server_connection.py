@@ -46,6 +46,9 @@ class ServerConnection:
         self.pool: Keeper | None = None
         self.is_warm = False  # it has run long work, so its caches are filled
 
+    def pass_to(self, holder: "Tenant | None") -> None:
+        self.holder = holder
+
     def listen(self) -> None:
         self.socket.attach(self._receive, self._set_writable, self._lost)
 

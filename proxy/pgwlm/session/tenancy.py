@@ -31,7 +31,7 @@ class Tenancy(Tenant):
         self.pool: Pool | None = None  # until it has logged in
         self.failure: Verdict | None = None  # why it has no backend, and its session must end
         self.connection = connection
-        connection.holder = self
+        connection.pass_to(self)
         self._context = context
         self._backend = context.backend
         self._belongings = Belongings(context)
@@ -191,7 +191,7 @@ class Tenancy(Tenant):
         if pool is not None:
             pool.leave(self)
         if self.connection is not None:
-            self.connection.holder = None
+            self.connection.pass_to(None)
 
     def _is_ready(self) -> bool:
         return self.connection is not None and self.failure is None
