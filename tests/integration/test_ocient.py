@@ -223,6 +223,12 @@ def test_postgresqls_own_using_means_what_it_did(db, proxy):
         assert proxied.query("ROLLBACK").status == direct.query("ROLLBACK").status
 
 
+@pytest.mark.parametrize("inside", [" USING SERVICE CLASS b --", "; CANCEL 5; --"])
+def test_a_string_stays_whole_after_its_pipeline_has_changed_the_quoting(db, proxy, inside):
+    pipeline = extended("SET standard_conforming_strings = off") + extended(rf"SELECT '\'{inside}'")
+    assert proxy().wire().exchange(pipeline, SYNC).rows == [("'" + inside,)]
+
+
 def test_a_using_clause_holds_for_its_statement_alone(db, proxy):
     sunk = 'rule_name = "sunk"\npredicate = ["query_priority < 0.3"]\naction = "abort"'
     p = proxy(

@@ -33,6 +33,7 @@ from pgwlm.wire.messages import (
 MAX_HELD: Final = 256 << 10  # messages that ask for no answer yet are forwarded past this
 _HEAD: Final = 4096  # how much of a message too long to analyse is read, for its names
 _PORTAL: Final = 80
+_QUOTING: Final = ("standard_conforming_strings", "client_encoding")
 _UNNAMED: Final = b""
 _RESET: Final = re.compile(rb"\b(reset|default|discard|null)\b", re.IGNORECASE)
 _FUNCTION_CALL: Final = opaque("call")
@@ -216,7 +217,9 @@ class RequestReader:
     def _analyse(
         self, request: Request, at: int, name: bytes | None, text: bytes, types: bytes, whole: bool
     ) -> Prepared:
-        state = self._state
+        state, effects = self._state, self.batch.effects
+        if effects is not None and not effects.sets.isdisjoint(_QUOTING) and b"\\" in text:
+            whole = False  # where its strings end depends on a value that is reported only at Sync
         statement = classify(text, state.dialect) if whole else UNKNOWN
         if whole and state.encoding != "utf-8":
             statement = _relabelled(statement, text, state.dialect, state.encoding)
