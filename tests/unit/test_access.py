@@ -85,10 +85,14 @@ def test_logins_take_a_proxy_past_its_share_of_the_server_only_if_its_clients_ar
     assert asyncio.run(lets_in(room))
 
 
-@pytest.mark.parametrize(("crowd", "order"), [(6, [0, 1, 2, 3, 4, 5]), (40, [0, 1, 5, 4, 3, 2])])
+@pytest.mark.parametrize(
+    ("crowd", "patience", "order"),
+    [(6, 2, [0, 1, 2, 3, 4, 5]), (40, 2, [0, 1, 5, 4, 3, 2]), (40, -1, [0, 1, 5, 2, 4, 3])],
+)
 def test_only_in_a_crowd_too_large_for_the_server_do_newcomers_log_in_first(
-    monkeypatch, crowd, order
+    monkeypatch, crowd, patience, order
 ):
+    monkeypatch.setattr("pgwlm.relay.room._PASSED_SECONDS", patience)
     monkeypatch.setattr("pgwlm.relay.room.time", SimpleNamespace(monotonic=float))
     room, entered = Room(Settings(), SimpleNamespace(connection_room=25), Pools(float)), []
 

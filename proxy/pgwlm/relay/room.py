@@ -12,7 +12,7 @@ from pgwlm.wire.messages import TOO_MANY_CONNECTIONS
 
 SLOW_LOGIN = 3.0  # after this long, a login gives its connection up to one that waits for it
 _BRISK_SECONDS = 0.05  # a login that takes longer is waiting for something other than a core
-_PASSED_SECONDS = 2.0  # for this long, newcomers go ahead of a waiting login
+_PASSED_SECONDS = 2.0  # newcomers go ahead of a login for this long, and then take turns
 _LOOK_SECONDS = 0.25
 
 
@@ -24,6 +24,7 @@ class Room:
         self._pools = pools
         self._logins: dict[Channel, float] = {}  # each has a connection; since when
         self._line: dict[asyncio.Event, float] = {}  # since when
+        self._is_oldests_turn = False
         self._unpooled = 0  # replication connections
         self._elsewhere: list[int] = []  # the backends of each other proxy or process
         self._in_family: list[int] = []  # the same, where they share one pool_size
@@ -90,6 +91,7 @@ class Room:
                 await turn.wait()
                 turn.clear()
                 timer.cancel()
+            self._is_oldests_turn = turn is not next(iter(self._line))
         finally:
             del self._line[turn]
             self._wake_next()
@@ -132,7 +134,8 @@ class Room:
 
     def _next(self) -> asyncio.Event:
         oldest, since = next(iter(self._line.items()))
-        return oldest if time.monotonic() > since + _PASSED_SECONDS else next(reversed(self._line))
+        is_due = self._is_oldests_turn and time.monotonic() > since + _PASSED_SECONDS
+        return oldest if is_due else next(reversed(self._line))
 
     def _wake_next(self) -> None:
         if self._line:
