@@ -368,12 +368,14 @@ def test_probes_that_were_tiny_do_not_let_the_full_runs_go_together():
     assert server.submit("probed", 5).waiting
 
 
-def test_heavy_work_keeps_half_of_a_server_that_tiny_statements_would_fill():
+@pytest.mark.parametrize("sql", [UPDATE, "lookup"])
+@pytest.mark.parametrize("seconds", [0.002, 0.015])
+def test_heavy_work_keeps_its_share_of_a_server_that_short_statements_would_fill(sql, seconds):
     server = VirtualServer()
-    server.flood(8, UPDATE, 0.002)
-    heavy = server.flood(16, "heavy", 1)
+    server.flood(4, sql, seconds)
+    heavy = server.flood(24, "heavy", 2)
     server.run(5)
-    assert 7 <= sum(job.running for job in heavy) <= 9
+    assert 14 <= sum(job.running for job in heavy) <= 17
 
 
 def test_under_memory_pressure_one_heavy_statement_runs():

@@ -31,10 +31,13 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
             waiters.append(query)
             demand += query.priority * predictor.profile(query).processes
         elif running is not None and query.holder is not None:
-            load = capacity.charged.get(query)
-            size = min(1.0, predictor.profile(query).awake) if load is None else load.size / CORE
+            load, profile = capacity.charged.get(query), predictor.profile(query)
+            # A tiny one is sampled only when late, and looks idle if it has yet to get a core.
+            awake = 1.0 if profile.tiny else profile.awake
+            size = awake if load is None else load.size / CORE
             demand += query.priority * size
-            if running.passed and now - query.since < SHORT_SECONDS and not predictor.blind:
+            passed = running.passed or query.holder is scheduler.lane.queue
+            if passed and now - query.since < SHORT_SECONDS and not predictor.blind:
                 passing += size
     capacity.see_passing(passing, seconds)
     cores = capacity.shared_cores()

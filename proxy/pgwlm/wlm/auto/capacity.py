@@ -3,7 +3,8 @@
 Load is in hundredths of a core: a prediction until a statement is sampled, then its runnable
 processes. Statements that were let past the line are counted apart, so that a stream of short
 ones never keeps the line itself from moving. Where those outnumber the cores, the line gets as
-many places as they take, and so half of the server.
+many places as they take. If that lasts, it gets several for each, and so about what plain sharing
+would give it. A burst is not enough, since heavy statements can't be taken back once they run.
 """
 
 from typing import Final
@@ -22,6 +23,8 @@ _LEAST_IF_LONG: Final = 0.25  # bounds how many start on the mere belief that th
 _USUAL_WORKERS: Final = 2.0  # PostgreSQL's default for one statement
 _NORMAL_PRIORITY: Final = 1.0
 _PASSING_SECONDS: Final = 1.0  # over which the passing statements are averaged
+_PLACES_PER_PASSING: Final = 4  # so the line has four fifths of the server, or nobody in it
+_MOSTLY: Final = 0.5
 _UNCROWDED_PER_CORE: Final = 2
 
 
@@ -50,6 +53,7 @@ class Capacity:
         self.elsewhere = 0  # left to the other proxies of a fleet
         self.charged: dict[Query, Load] = {}
         self._passing = 0.0  # the cores that statements let past the line have lately asked for
+        self._outnumbered = 0.0  # the part of that time in which they asked for more than there are
 
     def has_room(self) -> bool:
         return self.has_room_at(self.load)
@@ -72,7 +76,9 @@ class Capacity:
         return 1.0 if self.memory_pressure else self._ours() / CORE
 
     def see_passing(self, cores: float, seconds: float) -> None:
-        self._passing += min(1.0, seconds / _PASSING_SECONDS) * (cores - self._passing)
+        weight = min(1.0, seconds / _PASSING_SECONDS)
+        self._passing += weight * (cores - self._passing)
+        self._outnumbered += weight * (float(cores * CORE > self._ours()) - self._outnumbered)
 
     def slots(self, running_in_queue: int) -> int:
         """The limit as it stands, for display."""
@@ -133,7 +139,8 @@ class Capacity:
         self.recount(load.query)
 
     def _full(self) -> int:
-        return max(self._ours(), int(self._passing * CORE))
+        places = _PLACES_PER_PASSING if self._outnumbered > _MOSTLY else 1
+        return max(self._ours(), int(places * self._passing * CORE))
 
     def _ours(self) -> int:
         return max(CORE, self.cores * CORE - self.elsewhere)
