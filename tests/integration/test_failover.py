@@ -58,6 +58,7 @@ def test_a_replaced_primary_that_comes_back_is_not_failed_over_to(new_db, new_re
     wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
     db.cluster.start()
     p.wait_for_log(f"127.0.0.1:{db.port} runs as a primary, but")
+    assert port_reached(proxy("", *upstream(db.port, standby.port), db=db)) == standby.port
 
     standby.stop()
     p.wait_for_log(f"cannot ask 127.0.0.1:{standby.port} for its role: cannot connect")

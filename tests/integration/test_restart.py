@@ -17,6 +17,7 @@ from pgwlm.cli.sandbox.proxy import ProxyProcess
 from tests.harness import CONTROL_ROLE, Proxy, background, wait_until, wire
 from tests.harness.programs import REPOSITORY, run
 from tests.integration.incidents import TOKEN, WITH_TOKEN, state
+from tests.integration.test_failover import port_reached, upstream
 
 SLOTS = '[[queue]]\nname = "main"\nquery_concurrency = %d\n'
 
@@ -275,3 +276,29 @@ def test_a_users_cap_and_a_queues_other_limits_span_both_processes(restarting, g
         wait_until(lambda client=next_in_line: gate.held() == [client.pid], "the next in line")
     gate.open()
     assert third.read_until().error is None
+
+
+def test_a_restart_does_not_go_back_to_a_replaced_primary(new_db, new_replica, restarting):
+    db = new_db()
+    standby = new_replica(db)
+    db.cluster.stop()
+    standby.sql("SELECT pg_promote()")
+    p = restarting("", *upstream(db.port, standby.port))
+    standby.stop()
+    db.cluster.start()
+    p.wait_for_log("no control connection")
+    assert p.restart()
+    assert port_reached(p) is None
+    standby.start()
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the primary again")
+
+
+def test_stored_service_classes_are_announced_without_a_warning(new_db, proxy):
+    db = new_db()
+    db.install()
+    p = proxy(SLOTS % 1, db=db)
+    with p.connect(user="postgres", autocommit=True) as admin:
+        admin.execute("CREATE SERVICE CLASS Low")
+        admin.execute(f"ALTER GROUP {CONTROL_ROLE} SET SERVICE CLASS = low")
+    log = proxy(SLOTS % 1, db=db).log()
+    assert 'has service class "' in log and "has no effect" not in log

@@ -35,6 +35,7 @@ class Bequest(NamedTuple):
     server: str  # the upstream's host that is in use
     connected: bool  # whether the old process has a control connection
     console_token: str
+    lineage: tuple[int, int] = (0, 0)  # of the server; see Failover.lineage
 
 
 def socket_key(purpose: str, address: Address) -> str:

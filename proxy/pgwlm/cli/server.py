@@ -33,7 +33,7 @@ from pgwlm.web.fleet_figures import add_fleet_metrics
 from pgwlm.web.pool_figures import add_pool_metrics
 from pgwlm.web.server import WebServer
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.queues.changes import BLOCK
+from pgwlm.wlm.queues.changes import PAUSE, SLOTS
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,10 @@ class Server:
     async def _start(self, parts: AsyncExitStack) -> None:
         bequest = self._bequest
         parts.callback(lambda: self._failover.close())
-        await self._failover.start(bequest.server if bequest else "")
+        if bequest:
+            await self._failover.start(bequest.server, bequest.lineage)
+        else:
+            await self._failover.start()
         settings = self._settings
         self._listener.change_server(self._failover.upstream)
         self._follow(settings)
@@ -195,7 +198,7 @@ class Server:
         for change in list(self._manager.changes.current.values())[:MAX_ANNOUNCED]:
             log.info("%s", change.in_words())
         for change in self._manager.changes.current.values():
-            if change.kind != BLOCK and change.target not in self._manager.queues:
+            if change.kind in (PAUSE, SLOTS) and change.target not in self._manager.queues:
                 log.warning(
                     "%s, which now has no effect: the policy has no queue of that name. If you"
                     " renamed the queue, make the change again under its new name",
@@ -211,7 +214,7 @@ class Server:
             hosts = await asyncio.to_thread(Failover, new.settings.upstream)
             await asyncio.to_thread(prepare, hosts.narrow(new.settings))
             if hosts.url != failover.url:
-                await hosts.start(failover.place)
+                await hosts.start(failover.place, failover.lineage)
                 failover = hosts
             else:
                 failover.renew(hosts)
@@ -298,6 +301,7 @@ class Server:
             board=self._family.board().descriptor,
             elders=[*self._family.elders, os.getpid()],
             server=self._failover.place,
+            lineage=self._failover.lineage,
             connected=self._monitor.connected,
             console_token=self._web.generated_token,
         )

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -88,6 +88,11 @@ class Failover:
         return self._chosen.upstream
 
     @property
+    def lineage(self) -> tuple[int, int]:
+        """The chosen host's system and timeline, which a successor can't ask for if it is down."""
+        return self._chosen.system, self._chosen.timeline
+
+    @property
     def expects_standby(self) -> bool:
         return self._target in ("any", "standby", "read-only", "prefer-standby")
 
@@ -105,12 +110,14 @@ class Failover:
         for host in self._hosts:
             host.upstream = upstreams.get(host.url, host.upstream)
 
-    async def start(self, in_use: str) -> None:
+    async def start(self, in_use: str = "", lineage: Sequence[int] = (0, 0)) -> None:
         """Makes a first choice. The host at `in_use` is kept unless another is better."""
         if len(self._hosts) == 1:
             return
         self._hosts.sort(key=lambda host: host.place != in_use)
-        self._chosen = self._hosts[0]
+        self._chosen = first = self._hosts[0]
+        if first.place == in_use:
+            first.system, first.timeline = lineage
         for host in self._hosts:
             complaint = partial("cannot ask {} for its role: {}".format, host.place)
             watching = reconnecting(partial(self._watch, host), complaint)
@@ -119,7 +126,9 @@ class Failover:
             async with asyncio.timeout(_SILENCE):
                 while any(host.heard_at == -math.inf for host in self._hosts):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
-        self._chosen = max(self._hosts, key=_Host.standing)
+        newer = [first] if first.place == in_use else self._hosts
+        current = [host for host in self._hosts if not any(map(host.is_replaced_by, newer))]
+        self._chosen = max(current, key=_Host.standing)
         log.info("using PostgreSQL at %s", self.place)
 
     def choose(self) -> bool:
@@ -148,7 +157,8 @@ class Failover:
             if host not in self._replaced:
                 log.warning(
                     "%s runs as a primary, but %s has replaced it, so pgwlm will not fail over to"
-                    " it. Stop it, or make it a standby with pg_rewind",
+                    " it. Stop it, or make it a standby with pg_rewind. To use it after all, name"
+                    " it alone in upstream",
                     *(host.place, self.place),
                 )
         self._replaced = running
