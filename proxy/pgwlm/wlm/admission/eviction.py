@@ -42,7 +42,7 @@ def end_overruns(scheduler: Scheduler, now: float) -> None:
         others = capacity.load - load.counted
         jumped = scheduler.room.auto_line.size > 0 or not capacity.has_room_at(others)
         load.predicted = busy
-        running.tried = False
+        scheduler.grants.end_try(running)
         if not query.overran:
             scheduler.lane.overran(query, running, busy)
         if jumped and _is_restartable(query, running):

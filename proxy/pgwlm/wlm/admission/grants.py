@@ -75,11 +75,17 @@ class Grants:
         )
 
     def begin(
-        self, query: Query, running: Running, queue: QueueState, passed: bool, guessed: bool
+        self,
+        query: Query,
+        running: Running,
+        queue: QueueState,
+        passed: bool,
+        guessed: bool,
+        tried: bool,
     ) -> None:
         """For a query that has just started, in its own queue or in the short lane."""
         home = query.home
-        running.passed, running.guessed = passed, guessed
+        running.passed, running.guessed, running.tried = passed, guessed, tried
         if queue is not home:
             self.guesses_in_lane += int(guessed)
             self._note_passing(query, running)
@@ -134,6 +140,9 @@ class Grants:
     def set_passed(self, query: Query, running: Running, passed: bool) -> None:
         running.passed = passed
         self._capacity.recount(query)
+
+    def end_try(self, running: Running) -> None:
+        running.tried = False
 
     def _charge(self, query: Query, running: Running, profile: Profile) -> None:
         predicted = TINY_SECONDS if running.tried else self._predictor.seconds(query)

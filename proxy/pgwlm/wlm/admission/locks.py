@@ -141,8 +141,7 @@ class Locks:
             self._admit(waiters[ranks.index(min(ranks))], now)
 
     def _admit(self, query: Query, now: float) -> None:
-        query.home.admitted_over_limit += 1
-        self._scheduler.admit(query, now).over_limit = True
+        self._scheduler.admit_over_limit(query, now).over_limit = True
 
 
 def _runs_over_limit(query: Query) -> bool:

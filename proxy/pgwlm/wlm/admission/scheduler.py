@@ -103,6 +103,10 @@ class Scheduler:
         """Start a waiter, whether or not there is room."""
         return self._admit(query, query.home, self.room.line_of(query.home), now)
 
+    def admit_over_limit(self, query: Query, now: float) -> Running:
+        query.home.admitted_over_limit += 1
+        return self.admit(query, now)
+
     def admit_to_replica(self, query: Query, now: float) -> Running:
         self.room.leave(query, None)
         running = lifecycle.start(query, now)
@@ -317,15 +321,14 @@ class Scheduler:
     ) -> Running:
         self.room.leave(query, line)
         running = lifecycle.start(query, now)
-        running.tried = tried
-        self.grants.begin(query, running, queue, passed, guessed)
+        self.grants.begin(query, running, queue, passed, guessed, tried)
         self.started.append(query)
         if self.turn_taken is not None and queue.auto and not passed:
             self.turn_taken()
         return running
 
     def _start(self, query: Query, queue: QueueState, now: float) -> None:
-        self.grants.begin(query, lifecycle.start(query, now), queue, False, False)
+        self.grants.begin(query, lifecycle.start(query, now), queue, False, False, False)
 
     def _keep_slot(self, client: Client, queue: QueueState, now: float) -> None:
         client.kept_since = client.kept_since or now

@@ -51,5 +51,4 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
         if waited < _LEAST_WAIT or owed < ticket.predicted or scheduler.obstacle(query):
             continue
         if owed >= predictor.seconds(query):
-            query.home.admitted_over_limit += 1
-            scheduler.admit(query, now)
+            scheduler.admit_over_limit(query, now)
