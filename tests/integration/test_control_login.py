@@ -95,6 +95,9 @@ def test_a_password_that_expires_is_read_again(db, proxy, tmp_path):
         "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s", [CONTROL_ROLE]
     )
     wait_until(lambda: "that password_file gives its password" in p.log())
+    token.unlink()
+    p.wait_for_log("no control connection: password_file .* can't be read")
+    assert p.get("/readyz")[0] == 200
     token.write_text("renewed\n")
-    p.wait_ready()
+    wait_until(lambda: p.metric("pgwlm_control_connection_up"), "the control connection")
     assert "renewed" not in p.log()

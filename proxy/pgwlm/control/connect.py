@@ -41,6 +41,10 @@ _SETTINGS: Final = {
 }
 
 
+class NoPasswordError(ConnectionError):
+    """The server is up, but the command or file that gives the control role's password fails."""
+
+
 def cause_of(failure: BaseException) -> str:
     """For a message. Some failures, such as a timeout, have no text of their own."""
     unnamed = "no answer in time" if isinstance(failure, TimeoutError) else type(failure).__name__
@@ -76,6 +80,8 @@ async def connect(url: str, application_name: str, *, any_role: bool = False) ->
         for server, wanted in choices:
             try:
                 return await _suitable(await _open(server, application_name), wanted)
+            except NoPasswordError:
+                raise
             except (OSError, asyncpg.CannotConnectNowError) as error:
                 causes[place(server)] = network_cause(error)
             except asyncpg.PostgresError as error:  # callers tell refusals apart by their class
@@ -102,7 +108,8 @@ async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Conn
 async def _open(server: Options, application_name: str) -> asyncpg.Connection:
     user = server.get("user") or getpass.getuser()
     server = {"user": user, "dbname": user} | server
-    upstream, password = await asyncio.to_thread(_prepare, server)
+    upstream = await asyncio.to_thread(_prepare, server)
+    password = await _password(server, upstream)
     # In `options`, since Neon drops a setting that is a startup parameter of its own.
     options = [server.get("options", ""), *(f"-c {name}={to}" for name, to in _SETTINGS.items())]
     settings = {"application_name": application_name, "options": " ".join(options)}
@@ -144,14 +151,26 @@ async def _open(server: Options, application_name: str) -> asyncpg.Connection:
             raise error from None
 
 
-def _prepare(server: Options) -> tuple[Upstream, str]:
-    """All that reads a file or runs a command."""
-    upstream, password = Upstream.from_options(server), find_password(server)
+async def _password(server: Options, upstream: Upstream) -> str:
+    try:
+        password = await asyncio.to_thread(find_password, server)
+    except ConfigError as error:
+        try:
+            (await upstream.connect(tls=False)).abort()
+        except OSError:
+            raise error from None
+        raise NoPasswordError(str(error)) from None
     if any("\udc80" <= character <= "\udcff" for character in password):
         raise ConfigError("the control role's password must be UTF-8")
+    return password
+
+
+def _prepare(server: Options) -> Upstream:
+    """It reads certificates, and so blocks."""
+    upstream = Upstream.from_options(server)
     if upstream.context:
         _identify(upstream.context, server)
-    return upstream, password
+    return upstream
 
 
 def _identify(context: ssl.SSLContext, server: Options) -> ssl.SSLContext:

@@ -12,7 +12,7 @@ from typing import Final
 import asyncpg
 
 from pgwlm.control.channel import Channel
-from pgwlm.control.connect import FAILURES, connect
+from pgwlm.control.connect import FAILURES, NoPasswordError, connect
 from pgwlm.control.cpu_priority import CpuPriority
 from pgwlm.control.facts import Facts, Size, find_access, read_facts
 from pgwlm.control.host import SHORT_OF_MEMORY, Host
@@ -53,7 +53,7 @@ _AWAITS_STANDBY: Final = "SELECT wait_event = 'SyncRep' FROM pg_stat_get_activit
 class Monitor:
     def __init__(self, settings: Settings, manager: WorkloadManager) -> None:
         self.connected = False
-        self.refused = False  # the server answered the last attempt to connect, with an error
+        self.refused = False  # the server is up, but the last attempt to log in failed
         self.sources: dict[str, str] = {}  # empty until the server has been seen
         self.expects_standby = False
         self.failures = 0
@@ -202,7 +202,7 @@ class Monitor:
             channel = await Channel.open(self._settings.upstream)
         except FAILURES as failure:
             gone = isinstance(failure, _GONE)
-            self.refused = isinstance(failure, asyncpg.PostgresError) and not gone
+            self.refused = isinstance(failure, asyncpg.PostgresError | NoPasswordError) and not gone
             raise
         self.refused = False
         try:
