@@ -53,6 +53,13 @@ class BackendLine:
     def long_holders(self) -> int:
         return self._held.get(LONG, 0)
 
+    def is_jammed(self) -> bool:
+        """A crowd of one short statement stands still on all but one of what long work leaves."""
+        if self._size < _FEW or self._clock() < self._flows_until:
+            return False
+        most = max(1, self._size - self.long_holders() - 1)
+        return any(self._held.get(kind, 0) >= most for kind in self._passed_over if kind != LONG)
+
     def hold(self, tenant: Tenant, free: int) -> None:
         """`free` backends are left."""
         kind, before = tenant.wants, self._holders.get(tenant)

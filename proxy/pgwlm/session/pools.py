@@ -66,7 +66,7 @@ class Pools:
                 pool.crowd()
             ranked = sorted(self.all.values(), key=Pool.rank, reverse=True)
             givers = [pool for pool in ranked if pool is not grower]
-            largest = max([len(pool.connections) for pool in ranked], default=0)
+            largest = max([len(pool.connections) for pool in ranked if not pool.is_jammed()] or [0])
             if not any(pool.close_one(wanted > 0, min(largest, _SMALL + 1)) for pool in givers):
                 break
         while len(self._admitting) > max(0, self.size - self.limit):
@@ -111,8 +111,13 @@ class Pool(Keeper):
         busy = len(self.connections) - len(self._idle)
         return len(self.connections) - max(self._peak, self._last_peak, busy + 1, _SMALL)
 
+    def is_jammed(self) -> bool:
+        return self._line.is_jammed()
+
     def rank(self) -> tuple[int, int]:
         """Room is taken from the pool with most to spare, or else from the largest."""
+        if self.is_jammed():  # all that it could give is the backend that its other clients live on
+            return -1, 0
         return max(0, self.spare()), len(self.connections) - self._line.long_holders()
 
     def crowd(self) -> None:

@@ -116,6 +116,23 @@ def test_a_crowd_of_short_reads_that_block_leaves_a_backend_for_other_statements
     assert sum(socket.backend.ran.count("SELECT locked FROM t") for socket in world.sockets) == 16
 
 
+@pytest.mark.parametrize("pinned", [0, 2])
+def test_another_role_takes_the_backend_beside_a_blocked_crowd_only_if_it_must(start, pinned):
+    world, other = start(pooled(12))
+    crowd = [world.connect() for _ in range(15)]
+    world.connect("second"), world.connect("second")
+    for _ in range(pinned):
+        crowd.pop().send("SELECT pg_backend_pid()")
+    other.send("SELECT locked FROM t")
+    world.server.holds.add("locked")
+    for each in crowd:
+        each.send("SELECT locked FROM t")
+    world.wait(0.2)
+    for user in ["second", "third"]:
+        assert world.connect(user).send(READ) == other.send(READ) == "T C Z:I"
+    assert world.connect("fourth").send(READ) == "T C Z:I"
+
+
 def test_a_busy_pool_does_not_move_transactions_between_their_begin_and_their_first_write(start):
     world, first = start(pooled(4))
     clients = [first, *(world.connect() for _ in range(11))]
