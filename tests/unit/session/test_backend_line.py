@@ -5,16 +5,16 @@ from itertools import count
 import pytest
 
 from pgwlm.session.backend_line import BEGINS, LONG, BackendLine
+from pgwlm.session.server_connection import Tenant
+from pgwlm.wlm.query import Client, Owner
 
 SIZE, HOT = 10, 7
 
 
-class Client:
-    def __init__(self, wants):
-        self.wants = wants
-
-    def wake_within(self, seconds):
-        pass
+def wanting(kind):
+    tenant = Tenant(Client(Owner(), 1, "u", "d", ""), "u")
+    tenant.wants = kind
+    return tenant
 
 
 class Busy:
@@ -36,7 +36,7 @@ class Busy:
 
     def come(self, *kinds):
         for kind in kinds:
-            self.line.join(Client(kind))
+            self.line.join(wanting(kind))
         while self.free() and self.line.serve_next(self.free(), self.give):
             pass
 
@@ -74,4 +74,4 @@ def test_a_borrower_that_is_stuck_no_longer_stands_for_the_kept_backend():
     pool = Busy(*[HOT] * (SIZE - 1), HOT + 1)
     pool.now += 5
     pool.line.release(pool.stuck.pop(0), True)
-    assert not pool.line.has_room(Client(HOT), pool.free())
+    assert not pool.line.has_room(wanting(HOT), pool.free())

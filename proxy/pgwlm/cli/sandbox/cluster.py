@@ -53,7 +53,6 @@ class Cluster:
     ) -> None:
         self.bin = bin_dir or host.postgres_bin()
         self.password = password or secrets.token_urlsafe(12)
-        self.port = host.free_port()
         self.directory = host.hand_over(host.private_directory())
         self.data = self.directory / "data"
         self.log_path = self.directory / "server.log"
@@ -66,6 +65,7 @@ class Cluster:
             on_failure.callback(self.close)
             self._create(primary, template)
             self.version = int((self.data / "PG_VERSION").read_text())
+            self.port = host.free_port()  # as late as can be, since nothing reserves it
             own = {"port": self.port, "unix_socket_directories": self.directory}
             self._append_settings({**({} if primary else _SETTINGS), **own, **(settings or {})})
             self._write_hba(hba)
