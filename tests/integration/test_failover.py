@@ -68,6 +68,14 @@ def test_a_replaced_primary_that_comes_back_is_not_failed_over_to(new_db, new_re
     wait_until(lambda: port_reached(p) == standby.port, "logins to reach the primary again")
     assert p.log().count("failing over") == 1
 
+    standby.stop()
+    (standby.data / "standby.signal").touch()  # as in a switchover
+    standby.start()
+    asked = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgwlm failover'"
+    wait_until(lambda: standby.sql(asked) == "2", "both proxies to ask for its role")
+    assert p.reload() and p.reload()
+    assert port_reached(p) != db.port
+
 
 def test_readiness_tells_a_refused_control_role_from_a_server_that_is_down(db, proxy):
     url = f"postgresql://{CONTROL_ROLE}:wrong@127.0.0.1:{db.port}/postgres"

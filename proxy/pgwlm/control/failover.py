@@ -42,13 +42,15 @@ class _Host:
     score: float = 0.0
     heard_at: float = -math.inf
     system: int = 0  # the same for a primary and its standbys
-    timeline: int = 0  # as a primary; each promotion raises it. 0 if unknown
+    timeline: int = 0  # when it was last a primary; each promotion raises it. 0 if unknown
+    is_standby: bool = False
 
     def standing(self) -> float:
         return self.score if time.monotonic() < self.heard_at + _SILENCE else 0.0
 
     def is_replaced_by(self, other: "_Host") -> bool:
-        return self.system == other.system and 0 < self.timeline < other.timeline
+        is_older = self.system == other.system and 0 < self.timeline < other.timeline
+        return is_older and not self.is_standby
 
 
 class Failover:
@@ -175,11 +177,9 @@ class Failover:
             was_standby = True
             while True:
                 ((standby, read_only),) = await connection.fetch(ROLE)
-                if standby:
-                    host.timeline = 0
-                elif was_standby:
+                if was_standby and not standby:
                     host.system, host.timeline = await _timeline(connection)
-                was_standby = standby
+                was_standby = host.is_standby = standby
                 host.score = suitability(self._target, standby, read_only)
                 host.heard_at = time.monotonic()
                 await asyncio.sleep(_ASK_INTERVAL)
