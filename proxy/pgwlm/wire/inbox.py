@@ -8,6 +8,26 @@ _NOTHING: Final = b""
 _PEEKED_MESSAGES: Final = 500
 
 
+class _Lookahead:
+    """Reads chunks as if they were joined, and copies only what is asked for."""
+
+    def __init__(self, first: bytes, later: list[bytes]) -> None:
+        self._chunk = first
+        self._begins = 0  # the offset of that chunk
+        self._later = iter(later)
+
+    def read(self, start: int, end: int) -> bytes:
+        """Less if the chunks end first. A read may go back by one byte at most."""
+        parts: list[bytes] = []
+        while True:
+            parts.append(self._chunk[max(0, start - self._begins) : end - self._begins])
+            chunk_ends = self._begins + len(self._chunk)
+            following = next(self._later, None) if chunk_ends < end else None
+            if following is None:
+                return b"".join(parts)
+            self._chunk, self._begins = following, chunk_ends
+
+
 class Inbox:
     """Messages are read in place from `data`, starting at `at`."""
 
@@ -60,14 +80,18 @@ class Inbox:
 
     def peek_statements(self) -> list[bytes]:
         """The texts that are parsed and bound before the next Sync, as far as they have come."""
-        data, at = b"".join([self.data, *self._later]), self.at + self.rest
+        ahead, size = _Lookahead(self.data, self._later), len(self.data) + self._later_size
+        at = self.at + self.rest
         texts: list[bytes] = []
         for _ in range(_PEEKED_MESSAGES):
-            if at + HEADER > len(data) or data[at] == SYNC:
+            header = ahead.read(at, at + HEADER)
+            if len(header) < HEADER or header[0] == SYNC:
                 break
-            end = at + 1 + max(4, int32_at(data, at + 1))
-            if data[at] == PARSE and end < len(data) and data[end] == BIND:
-                texts += data[at + HEADER : end].split(b"\0", 2)[1:2]
+            end = at + 1 + max(4, int32_at(header, 1))
+            if header[0] == PARSE and end < size:
+                body = ahead.read(at + HEADER, end + 1)  # with the next message's tag
+                if body[-1] == BIND:
+                    texts += body[:-1].split(b"\0", 2)[1:2]
             at = end
         return texts
 
