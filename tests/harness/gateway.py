@@ -3,10 +3,12 @@
 import itertools
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from pgwlm.cli.sandbox.host import LOOPBACK
 from tests.harness import wire
+from tests.harness.threaded_server import ThreadedServer
 from tests.harness.waiting import PATIENCE, background
 
 _CANCEL = wire.cancel_request(b"")[4:]
@@ -17,7 +19,7 @@ _REFUSAL = wire.query(
 )
 
 
-class Gateway:
+class Gateway(ThreadedServer):
     """Makes up cancel keys, drops most startup parameters, and is late with cancels.
 
     With `refuses_verifiers`, a transaction that sent a hashed password fails at its commit.
@@ -25,37 +27,28 @@ class Gateway:
 
     def __init__(self, target_port):
         self.refuses_verifiers = False
+        self.cancel_delay = 0.0
         self.heard = bytearray()  # all that clients have sent
         self.passes_cancels = threading.Event()
         self.passes_cancels.set()
         self._target = (LOOPBACK, target_port)
         self._pids = itertools.count(0xF000_0000)  # negative, as half of Neon's are
         self._real_keys = {}
-        self._cancels = []
-        self._listener = socket.create_server((LOOPBACK, 0))
-        self.port = self._listener.getsockname()[1]
-        background(self._accept)
+        self.cancels = []
+        super().__init__()
 
     def pass_cancels_on(self):
         """Returns once those that were held back have landed."""
         self.passes_cancels.set()
-        for cancel in self._cancels:
+        for cancel in self.cancels:
             cancel.result(PATIENCE)
 
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        while True:
-            background(self._serve, self._listener.accept()[0])
-
-    def _serve(self, client):
+    def serve(self, client):
         with client, client.makefile("rb") as requests, suppress(OSError, EOFError):
             while (packet := _read(requests, 4)) in (wire.SSL_REQUEST, wire.GSSENC_REQUEST):
                 client.sendall(b"N")
             if packet[4:8] == _CANCEL:
-                self._cancels.append(background(self._cancel, self._real_keys[packet[8:]]))
+                self.cancels.append(background(self._cancel, self._real_keys[packet[8:]]))
                 return
             with socket.create_connection(self._target) as server:
                 for each in (client, server):
@@ -86,6 +79,7 @@ class Gateway:
         client.shutdown(socket.SHUT_RDWR)
 
     def _cancel(self, key):
+        time.sleep(self.cancel_delay)
         self.passes_cancels.wait(PATIENCE)
         with socket.create_connection(self._target) as server:
             server.sendall(wire.cancel_request(key))

@@ -6,24 +6,22 @@ import time
 from contextlib import suppress
 
 from pgwlm.cli.sandbox.host import LOOPBACK
+from tests.harness.threaded_server import ThreadedServer
 from tests.harness.waiting import background
 
 
-class TcpRelay:
+class TcpRelay(ThreadedServer):
     """`delay` holds back every chunk, and `connect_delay` every new connection, by seconds."""
 
     def __init__(self, target_port):
         self.delay = 0.0
         self.connect_delay = 0.0
         self.refusing = False
-        self.accepted = 0
         self._target_port = target_port
         self._flowing = threading.Event()
         self._flowing.set()
         self._sockets = set()
-        self._listener = socket.create_server((LOOPBACK, 0))
-        self.port = self._listener.getsockname()[1]
-        background(self._accept)
+        super().__init__()
 
     def stall(self):
         """Nothing passes, and nobody is told."""
@@ -38,19 +36,11 @@ class TcpRelay:
             _shut(each)
 
     def close(self):
-        _shut(self._listener)
-        self._listener.close()
+        super().close()
         self.cut()
         self.resume()
 
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                self.accepted += 1
-                background(self._serve, client)
-
-    def _serve(self, client):
+    def serve(self, client):
         with client, suppress(OSError):
             if self.refusing:
                 return

@@ -13,31 +13,22 @@ from pgwlm.cli.sandbox import host
 from pgwlm.cli.sandbox.cluster import connection_url
 from tests.harness import CONTROL_ROLE, PASSWORD, WireClient, background, wait_until, wire
 from tests.harness.programs import run
+from tests.harness.threaded_server import ThreadedServer
 
 ONE_SLOT = '[[queue]]\nname = "main"\nquery_concurrency = 1\n'
 READY = wire.message("Z", b"I")
 
 
-class MockServer:
+class MockServer(ThreadedServer):
     """Logs in user `keyN` with a cancel key of N bytes. A query that says `forever` hangs."""
 
     def __init__(self):
         self.cancels = queue.Queue()
         self.running = queue.Queue()
         self.refuses_check_interval = False
-        self._listener = socket.create_server((host.LOOPBACK, 0))
-        self.port = self._listener.getsockname()[1]
-        background(self._accept)
+        super().__init__()
 
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        while True:
-            background(self._serve, self._listener.accept()[0])
-
-    def _serve(self, peer):
+    def serve(self, peer):
         with peer, peer.makefile("rb") as stream, suppress(OSError, struct.error):
 
             def body():
