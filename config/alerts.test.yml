@@ -149,6 +149,20 @@ tests:
             exp_annotations:
               summary: "Logins keep being refused: unreachable"
 
+  - name: a standby is promoted, and the old primary is stopped later
+    interval: 1m
+    input_series:
+      - series: 'pgwlm_other_primaries{job="pgwlm",instance="a"}'
+        values: 0 1 1 0
+    alert_rule_test:
+      - alertname: PgwlmTwoPrimaries
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: pgwlm, instance: a}
+            exp_annotations:
+              summary: "Two of the upstream's hosts run as primaries, so writes may be lost"
+      - {alertname: PgwlmTwoPrimaries, eval_time: 3m, exp_alerts: []}
+
   - name: a bad file is mended at once, and later is not
     interval: 1m
     input_series:

@@ -68,6 +68,12 @@ groups:
         annotations:
           summary: "Logins keep being refused: {{ $labels.reason }}"
 
+      - alert: PgwlmTwoPrimaries
+        expr: pgwlm_other_primaries > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Two of the upstream's hosts run as primaries, so writes may be lost"
+
       - alert: PgwlmReloadFailed
         expr: pgwlm_config_last_reload_successful == 0
         for: 5m

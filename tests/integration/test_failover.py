@@ -1,5 +1,6 @@
 """A list of hosts as the upstream, and a standby."""
 
+import json
 from contextlib import suppress
 
 import psycopg
@@ -115,3 +116,36 @@ def test_a_standby_is_recognised_and_used_only_as_the_url_allows(new_db, new_rep
     standby.sql("SELECT pg_promote()")
     unasked.wait_ready()
     assert port_reached(refusing) == standby.port
+
+
+def test_a_promotion_beside_a_living_primary_is_loud_and_moves_nobody(new_db, new_replica, proxy):
+    db = new_db()
+    standby = new_replica(db)
+    hosts = upstream(db.port, standby.port, options="target_session_attrs=read-write")
+    p = proxy("", *hosts, db=db)
+    db.execute("CREATE TABLE t ()")
+    wait_until(lambda: standby.sql("SELECT to_regclass('t')", "test") == "t", "the standby")
+    standby.sql("SELECT pg_promote()")
+    for each in (p, proxy("", *hosts, db=db)):
+        each.wait_for_log(rf"{standby.port} has been promoted, but \S+{db.port} still .* stop ")
+        assert (port_reached(each), each.get("/readyz")[0]) == (db.port, 200)
+        assert each.metric("pgwlm_other_primaries") == 1
+        (alarm,) = json.loads(each.get("/api/state")[1])["alarms"]
+        assert f"{standby.port} has been promoted" in alarm
+    assert p.reload() and p.reload()
+    assert (port_reached(p), p.log().count("has been promoted")) == (db.port, 1)
+
+    db.cluster.stop()
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
+    p.wait_for_metric("pgwlm_other_primaries", 0)
+
+
+def test_a_promoted_host_that_libpq_would_choose_is_moved_to(new_db, new_replica, proxy):
+    db = new_db()
+    standby = new_replica(db)
+    p = proxy("", *upstream(standby.port, db.port), db=db)
+    assert port_reached(p) == db.port
+    standby.sql("SELECT pg_promote()")
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary", 5)
+    p.wait_for_log(f"127.0.0.1:{db.port} runs as a primary, but")
+    p.wait_for_metric("pgwlm_other_primaries", 1)

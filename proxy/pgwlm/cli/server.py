@@ -64,7 +64,7 @@ class Server:
         self._shared = shared = Shared(manager, time.monotonic)
         shared.system_tables = self._store
         self._listener = Listener(settings, shared, monitor)
-        self._web = WebServer(settings, manager, self._listener, monitor, self._store)
+        self._web = WebServer(settings, manager, self._listener, monitor, self._store, lambda: self._failover.rivals)
         manager.journal.listeners.append(
             lambda event: logs.log_rule(event, monitor.sources, manager.settings.history_text)
         )

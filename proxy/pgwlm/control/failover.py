@@ -30,7 +30,10 @@ _SILENCE: Final = 2.0  # after this long without an answer, a host counts as dow
 _ROLE_UNKNOWN: Final = 0.5  # up, but it refuses the control role; below any suitable host
 # Of a primary. A checkpoint's timeline would lag behind a promotion.
 _TIMELINE: Final = """
-    SELECT system_identifier, ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int8
+    SELECT system_identifier,
+        ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int8,
+        date_part('epoch', pg_postmaster_start_time()),
+        coalesce(date_part('epoch', pg_last_xact_replay_timestamp()), 0)
     FROM pg_control_system()"""
 
 
@@ -44,6 +47,9 @@ class _Host:
     system: int = 0  # the same for a primary and its standbys
     timeline: int = 0  # when it was last a primary; each promotion raises it. 0 if unknown
     is_standby: bool = False
+    primary_since: float = math.inf  # when this process last found that it had become one
+    started: float = math.inf  # by its own clock
+    last_replayed: float = 0.0  # the last commit before its promotion, by its primary's clock
 
     def standing(self) -> float:
         return self.score if time.monotonic() < self.heard_at + _SILENCE else 0.0
@@ -51,6 +57,20 @@ class _Host:
     def is_replaced_by(self, other: "_Host") -> bool:
         is_older = self.system == other.system and 0 < self.timeline < other.timeline
         return is_older and not self.is_standby
+
+    def yields_to(self, other: "_Host") -> bool:
+        """One that ran right through the other's promotion may be the real primary of a clone."""
+        return self.is_replaced_by(other) and other.last_replayed < self.started
+
+    def is_primary_beside(self, other: "_Host") -> bool:
+        """Both are copies of one cluster, and each has answered since both became primaries."""
+        pair = (self, other)
+        return 0 != self.system == other.system and all(
+            host.standing() > _ROLE_UNKNOWN
+            and not host.is_standby
+            and host.heard_at > max(self.primary_since, other.primary_since)
+            for host in pair
+        )
 
 
 class Failover:
@@ -78,7 +98,7 @@ class Failover:
         self.url = url
         self._target = found[0]["target_session_attrs"]
         self._chosen = self._hosts[0]
-        self._replaced: list[_Host] = []
+        self.rivals: list[str] = []  # a warning for each other primary of the same cluster
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -116,8 +136,8 @@ class Failover:
         """Makes a first choice. The host at `in_use` is kept unless another is better."""
         if len(self._hosts) == 1:
             return
-        self._hosts.sort(key=lambda host: host.place != in_use)
-        self._chosen = first = self._hosts[0]
+        hosts = sorted(self._hosts, key=lambda host: host.place != in_use)
+        self._chosen = first = hosts[0]
         if first.place == in_use:
             first.system, first.timeline = lineage
         for host in self._hosts:
@@ -128,42 +148,40 @@ class Failover:
             async with asyncio.timeout(_SILENCE):
                 while any(host.heard_at == -math.inf for host in self._hosts):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
-        newer = [first] if first.place == in_use else self._hosts
-        current = [host for host in self._hosts if not any(map(host.is_replaced_by, newer))]
+        if first.place == in_use:
+            current = [host for host in hosts if not host.is_replaced_by(first)]
+        else:
+            current = [host for host in hosts if not any(map(host.yields_to, hosts))]
         self._chosen = max(current, key=_Host.standing)
         log.info("using PostgreSQL at %s", self.place)
 
     def choose(self) -> bool:
         """Moves to a better host, and says whether there was one."""
-        self._note_replaced()
-        best = max((host for host in self._hosts if host not in self._replaced), key=_Host.standing)
+        chosen = self._chosen
+        # A former primary that is started again takes writes, but lacks those since it stopped.
+        current = [host for host in self._hosts if not host.is_replaced_by(chosen)]
+        best = max(current, key=_Host.standing)  # the first in the list, among equals
         # Nothing is given up for a host whose role is unknown: it may be a standby.
-        if best.standing() <= max(self._chosen.standing(), _ROLE_UNKNOWN):
-            return False
-        log.warning("failing over from %s to %s", self.place, best.place)
-        self._chosen = best
-        return True
+        is_better = best.standing() > max(chosen.standing(), _ROLE_UNKNOWN)
+        # A promotion beside a living primary may be a failover or a test. Either way, libpq would
+        # now send logins to whichever of the two is listed first.
+        if is_better or (chosen.is_replaced_by(best) and best.is_primary_beside(chosen)):
+            log.warning("failing over from %s to %s", self.place, best.place)
+            self._chosen = best
+        self._note_rivals()
+        return self._chosen is not chosen
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    def _note_replaced(self) -> None:
-        """A former primary that is started again takes writes, but lacks those since it stopped."""
-        running = [
-            host
-            for host in self._hosts
-            if host.standing() > _ROLE_UNKNOWN and host.is_replaced_by(self._chosen)
-        ]
-        for host in running:
-            if host not in self._replaced:
-                log.warning(
-                    "%s runs as a primary, but %s has replaced it, so pgwlm will not fail over to"
-                    " it. Stop it, or make it a standby with pg_rewind. To use it after all, name"
-                    " it alone in upstream",
-                    *(host.place, self.place),
-                )
-        self._replaced = running
+    def _note_rivals(self) -> None:
+        others = (host for host in self._hosts if host is not self._chosen)
+        rivals = [warning for host in others if (warning := _rivalry(host, self._chosen))]
+        for warning in rivals:
+            if warning not in self.rivals:
+                log.warning("%s", warning)
+        self.rivals = rivals
 
     async def _watch(self, host: _Host, connected: Callable[[], None]) -> None:
         try:
@@ -178,7 +196,9 @@ class Failover:
             while True:
                 ((standby, read_only),) = await connection.fetch(ROLE)
                 if was_standby and not standby:
-                    host.system, host.timeline = await _timeline(connection)
+                    found = await _timeline(connection)
+                    host.system, host.timeline, host.started, host.last_replayed = found
+                    host.primary_since = time.monotonic()
                 was_standby = host.is_standby = standby
                 host.score = suitability(self._target, standby, read_only)
                 host.heard_at = time.monotonic()
@@ -187,9 +207,26 @@ class Failover:
             connection.terminate()
 
 
-async def _timeline(connection: asyncpg.Connection) -> tuple[int, int]:
+def _rivalry(host: _Host, chosen: _Host) -> str:
+    if host.is_replaced_by(chosen) and host.standing() > _ROLE_UNKNOWN:
+        return (
+            f"{host.place} runs as a primary, but {chosen.place} has replaced it, so pgwlm will not"
+            " fail over to it. Stop it, or make it a standby with pg_rewind. To use it after all,"
+            " name it alone in upstream."
+        )
+    if host.is_primary_beside(chosen):
+        return (
+            f"{host.place} has been promoted, but {chosen.place} still runs as a primary, and pgwlm"
+            f" sends all writes there. If this is a failover, stop {chosen.place} now, and pgwlm"
+            f" will follow. Otherwise take {host.place} out of upstream and reload, or pgwlm may"
+            " fail over to it."
+        )
+    return ""
+
+
+async def _timeline(connection: asyncpg.Connection) -> tuple[int, int, float, float]:
     try:
-        ((system, timeline),) = await connection.fetch(_TIMELINE)
+        ((system, timeline, started, last_replayed),) = await connection.fetch(_TIMELINE)
     except asyncpg.PostgresError:  # Aurora reports no WAL positions
-        return 0, 0
-    return system, timeline
+        return 0, 0, math.inf, 0.0
+    return system, timeline, started, last_replayed

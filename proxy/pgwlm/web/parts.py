@@ -78,6 +78,7 @@ class Parts:
     listener: Listener
     monitor: Monitor
     store: Store
+    rivals: Callable[[], list[str]] = list  # a warning for each primary besides the one in use
     reloads: Reloads = field(default_factory=Reloads)
 
     def queues(self) -> list[QueueState]:

@@ -33,10 +33,11 @@ class WebServer:
         listener: Listener,
         monitor: Monitor,
         store: Store,
+        rivals: Callable[[], list[str]],
     ) -> None:
         self.address = settings.http  # with the real port, once started
         self.sockets: list[socket.socket] = []
-        self._parts = Parts(manager, listener, monitor, store)
+        self._parts = Parts(manager, listener, monitor, store, rivals)
         self._access = Access(settings)
         self.metrics = standard_metrics(self._parts)
         self.reloads = self._parts.reloads  # told by whoever reloads the configuration
@@ -44,6 +45,11 @@ class WebServer:
             "pgwlm_config_last_reload_successful",
             "0 while the last reload was refused and an older configuration is in force.",
             lambda: not self.reloads.error,
+        )
+        self.metrics.gauge(
+            "pgwlm_other_primaries",
+            "Listed hosts that run as primaries of the same cluster, besides the one in use.",
+            lambda: len(rivals()),
         )
         self._console = Console(self._parts, self._access)
 

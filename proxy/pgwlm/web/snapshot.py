@@ -94,7 +94,7 @@ class Snapshot:
         state |= await self._running(running, {each.pid: len(victims[each]) for each in victims})
         state |= await self._waiting()
         state["rule_actions"] = await self._events()
-        state["alarms"] = alarms(state)
+        state["alarms"] = parts.rivals() + alarms(state)
         state["findings"] = findings(state)
         return state
 
