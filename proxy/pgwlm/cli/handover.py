@@ -36,6 +36,7 @@ class Bequest(NamedTuple):
     connected: bool  # whether the old process has a control connection
     console_token: str
     lineage: tuple[int, int] = (0, 0)  # of the server; see Failover.lineage
+    ready: bool = False  # whether the old process passes /readyz
 
 
 def socket_key(purpose: str, address: Address) -> str:

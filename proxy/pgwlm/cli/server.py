@@ -15,7 +15,7 @@ from typing import Any
 from pgwlm.cli import logs, systemd
 from pgwlm.cli.configuration import Sources
 from pgwlm.cli.family import Family
-from pgwlm.cli.handover import Bequest, Predecessor, Successor, socket_key
+from pgwlm.cli.handover import START_SECONDS, Bequest, Predecessor, Successor, socket_key
 from pgwlm.control.failover import Failover
 from pgwlm.control.fleet.membership import Membership
 from pgwlm.control.monitor import Monitor
@@ -115,9 +115,9 @@ class Server:
         self._listener.change_server(self._failover.upstream)
         self._follow(settings)
         parts.push_async_callback(_stop, asyncio.create_task(self._monitor.run()))
-        await self._monitor.first_contact(FIRST_CONTACT_SECONDS)
-        if bequest and bequest.connected and not self._monitor.connected:
-            raise ConfigError("the old process has a control connection, and this one gets none")
+        # While the old process serves, a slow password_command keeps nobody waiting.
+        patient = bequest and bequest.ready
+        await self._monitor.first_contact(START_SECONDS / 2 if patient else FIRST_CONTACT_SECONDS)
         self._check(self._manager.policy)
         await self._fleet.check(settings)
         http_sockets = await self._sockets("http", settings.http)
@@ -133,6 +133,7 @@ class Server:
         await self._fleet.follow(settings, self._family.board_in_use)
         _tune_memory()
         if self._predecessor:
+            self._check_as_healthy_as(self._predecessor.bequest)
             await self._predecessor.take_over()
         parts.push_async_callback(self._listener.close)
         await self._listener.start(client_sockets)
@@ -142,6 +143,15 @@ class Server:
         self._family.pass_on(signal.SIGHUP)  # the file may have changed, and the lower limit holds
         if not bequest:  # a restart never stops being ready
             systemd.notify("READY=1")
+
+    def _check_as_healthy_as(self, old: Bequest) -> None:
+        advice = "Mend what the warning above names, and send SIGUSR2 again"
+        if old.ready and (cause := self._monitor.why_unready):
+            raise ConfigError(f"the old process is ready, and this one would not be: {cause}. {advice}")
+        if old.connected and not self._monitor.connected:
+            raise ConfigError(
+                f"the old process has a control connection, and this one gets none. {advice}"
+            )
 
     async def _sockets(self, flag: str, address: Address) -> list[socket.socket]:
         inherited = self._predecessor.take(flag, address) if self._predecessor else []
@@ -303,6 +313,7 @@ class Server:
             server=self._failover.place,
             lineage=self._failover.lineage,
             connected=self._monitor.connected,
+            ready=not self._monitor.why_unready,
             console_token=self._web.generated_token,
         )
 

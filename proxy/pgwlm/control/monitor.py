@@ -117,6 +117,16 @@ class Monitor:
     def unwanted_standby(self) -> bool:
         return self._facts is not None and self._facts.standby and not self.expects_standby
 
+    @property
+    def why_unready(self) -> str:
+        """Empty if clients may be sent here."""
+        # A password that expires would otherwise take every proxy out of service at once.
+        serves_on = self.refused and self._facts is not None
+        if not (self.connected or serves_on):
+            cause = "refuses the control connection" if self.refused else "is not reachable"
+            return f"PostgreSQL {cause}"
+        return "PostgreSQL is a standby" if self.unwanted_standby else ""
+
     def problems(self, policy: Policy) -> list[str]:
         """The policy's abort and hop rules that this server offers no source for."""
         return dead_rules(policy, self.sources, guards=True) if self.sources else []

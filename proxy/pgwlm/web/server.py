@@ -120,17 +120,9 @@ class WebServer:
         return web.Response(body=await self.metrics.page(), headers={"Content-Type": CONTENT_TYPE})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if not self._parts.listener.accepting:
-            return web.Response(status=503, text="not accepting clients\n")
-        monitor = self._parts.monitor
-        # A password that expires would otherwise take every proxy out of service at once.
-        serves_on = monitor.refused and monitor.server_version is not None
-        if not (monitor.connected or serves_on):
-            cause = "refuses the control connection" if monitor.refused else "is not reachable"
-            return web.Response(status=503, text=f"PostgreSQL {cause}\n")
-        if monitor.unwanted_standby:
-            return web.Response(status=503, text="PostgreSQL is a standby\n")
-        return web.Response(text="ready\n")
+        parts = self._parts
+        cause = parts.monitor.why_unready if parts.listener.accepting else "not accepting clients"
+        return web.Response(status=503 if cause else 200, text=f"{cause or 'ready'}\n")
 
 
 async def _alive(request: web.Request) -> web.Response:
