@@ -6,7 +6,7 @@ import pytest
 
 from pgwlm.cli.sandbox.cluster import connection_url
 from pgwlm.relay.backend import GATEWAY_CANCEL_SECONDS
-from tests.harness import CONTROL_ROLE, PASSWORD, background, run_pgwlm, wire
+from tests.harness import CONTROL_ROLE, PASSWORD, background, run_pgwlm, wait_until, wire
 from tests.harness.gateway import Gateway
 
 MAIN = '[[queue]]\nname = "main"\nquery_concurrency = 1\n'
@@ -79,8 +79,8 @@ def test_behind_a_gateway_no_cancel_hits_the_next_statement(db, proxy, gateway, 
     assert client.read_until().error is None
 
 
-def test_a_cancel_that_only_the_gateway_can_deliver_holds_the_next_statement(
-    db, proxy, gateway, gate
+def test_a_cancel_that_only_the_gateway_can_deliver_holds_the_next_statement_until_it_lands(
+    proxy, gateway, gate
 ):
     client = proxy(MAIN, via=gateway).wire("postgres")  # the control role may not signal it
     client.send(wire.query(gate.sql), wire.query("SELECT 1"))
@@ -89,7 +89,36 @@ def test_a_cancel_that_only_the_gateway_can_deliver_holds_the_next_statement(
     background(client.cancel)
     assert client.read_until().sqlstate == "57014"
     assert client.read_until().rows == [("1",)]
+    assert time.monotonic() - began < GATEWAY_CANCEL_SECONDS
+
+    client.send(wire.query(gate.sql), wire.query("SELECT 1"))
+    gate.wait()
+    gateway.passes_cancels.clear()
+    began = time.monotonic()
+    background(client.cancel)
+    wait_until(lambda: len(gateway.cancels) == 2)
+    gate.open()
+    assert client.read_until().error is None
+    assert client.read_until().rows == [("1",)]
     assert time.monotonic() - began > GATEWAY_CANCEL_SECONDS / 2
+
+
+@pytest.mark.parametrize("ends_by_itself", [False, True])
+def test_a_rules_cancel_that_the_gateway_is_slow_with_hits_nothing_else(
+    proxy, gateway, gate, ends_by_itself
+):
+    gateway.cancel_delay = GATEWAY_CANCEL_SECONDS + 0.5
+    limited = '[[queue]]\nname = "limited"\nquery_group = ["limited"]\nmax_execution_time = "100ms"\n'
+    p = proxy(f"{limited}query_concurrency = 1\n{MAIN}", via=gateway)
+    client = p.wire("postgres", options="-c query_group=limited")
+    innocent = ("SET query_group = 'other'", "SELECT pg_sleep(1)")
+    client.send(*map(wire.query, (gate.sql, *innocent)))
+    wait_until(lambda: gateway.cancels)
+    if ends_by_itself:
+        gate.open()
+    assert (client.read_until().error is None) == ends_by_itself
+    assert [client.read_until().error for _ in innocent] == [None, None]
+    assert len(gateway.cancels) == 1
 
 
 def test_behind_a_gateway_no_users_function_stands_in_for_a_built_in_one(db, proxy, gateway):

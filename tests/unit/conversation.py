@@ -66,9 +66,12 @@ class Socket:
     def set_reading(self, reading):
         self.reading = reading
 
-    def cancel(self, spare_commit, settled):
+    def cancel(self, is_own, settled):
         self.cancels_sent += 1
-        self.cancels.append((spare_commit, settled))
+        self.cancels.append((is_own, settled))
+
+    def cancel_landed(self):
+        pass
 
     def terminate(self, tried):
         if not (self.awaits_standby or self.survives_termination):

@@ -1,6 +1,7 @@
 """Connecting to a server and logging in there, up to the first ReadyForQuery."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from ssl import SSLError
 
@@ -15,7 +16,7 @@ from pgwlm.wire.startup import CancelRequest, Startup
 MAX_LOGIN_MESSAGE = 1 << 20
 CANCEL_CONNECT_TIMEOUT = 3.0
 CANCEL_SETTLE_TIMEOUT = 10.0
-GATEWAY_CANCEL_SECONDS = 2.0  # allowed for a gateway to pass a cancel on
+GATEWAY_CANCEL_SECONDS = 2.0  # allowed for a gateway to pass on a client's own cancel
 
 # Under a role's default of SERIALIZABLE, the snapshot could wait, or be refused on a standby.
 _OWN_PID = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_catalog.pg_backend_pid()"
@@ -32,6 +33,8 @@ class Backend:
         self.was_passwordless = False
         self.parameters: dict[str, str] = {}
         self._greeting = bytearray()
+        self._at_gateway: list[float] = []  # when each cancel that may still be there was sent
+        self._all_landed: asyncio.Future[None] | None = None
 
     @property
     def is_behind_gateway(self) -> bool:
@@ -73,8 +76,12 @@ class Backend:
             elif tag == b"Z":
                 return row
 
-    async def cancel(self, still_wanted: Callable[[], Awaitable[bool]]) -> bool:
-        """Send one CancelRequest. True once it can no longer land; False if that is unknown."""
+    async def cancel(self, still_wanted: Callable[[], Awaitable[bool]], is_own: bool) -> bool:
+        """Send one CancelRequest. True once it can no longer land; False if that is unknown.
+
+        A gateway closes the socket before it passes the cancel on, so there the proof is the
+        statement's error. A statement that ends by itself gives none, and only time can tell.
+        """
         if self.key is None:
             return True
         try:
@@ -85,15 +92,35 @@ class Backend:
         try:
             # Asked after connecting, so that the answer is as fresh as it can be.
             if await still_wanted() and not channel.ended:
+                landed = self._expect_landing() if self.is_behind_gateway else None
                 channel.write(self.key.packet())
                 # The server closes the socket after it has signalled the backend.
                 await asyncio.wait([channel.gone], timeout=CANCEL_SETTLE_TIMEOUT)
-                if self.is_behind_gateway:  # which closes it before that
-                    await asyncio.sleep(GATEWAY_CANCEL_SECONDS)
+                if landed is not None:
+                    await asyncio.wait(
+                        [landed, self.channel.gone],
+                        # A client that cancels runs this risk without the proxy too.
+                        timeout=CANCEL_SETTLE_TIMEOUT if is_own else GATEWAY_CANCEL_SECONDS,
+                        return_when=asyncio.FIRST_COMPLETED,
+                    )
                 return channel.ended
             return True
         finally:
             channel.abort()
+
+    def cancel_landed(self) -> None:
+        """One error accounts for one cancel, and doesn't say which. So all wait for the last."""
+        del self._at_gateway[:1]
+        if self._all_landed is not None and not self._at_gateway:
+            self._all_landed.set_result(None)
+            self._all_landed = None
+
+    def _expect_landing(self) -> asyncio.Future[None]:
+        now = time.monotonic()
+        self._at_gateway = [at for at in self._at_gateway if now < at + CANCEL_SETTLE_TIMEOUT]
+        self._at_gateway.append(now)
+        self._all_landed = self._all_landed or asyncio.get_running_loop().create_future()
+        return self._all_landed
 
     async def _read(self) -> tuple[bytes, bytes]:
         try:

@@ -43,6 +43,7 @@ class BackendSocket:
         self.set_reading = channel.set_reading
         self.shut = channel.shut
         self.drop = channel.abort
+        self.cancel_landed = backend.cancel_landed
         self._backend = backend
         self._host = host
 
@@ -67,12 +68,12 @@ class BackendSocket:
         timer = asyncio.get_running_loop().call_later(GOODBYE_TIMEOUT, channel.abort)
         channel.gone.add_done_callback(lambda _: timer.cancel())
 
-    def cancel(self, spare_commit: bool, settled: Callable[[], None]) -> None:
+    def cancel(self, is_own: bool, settled: Callable[[], None]) -> None:
         async def wanted() -> bool:
-            return not (spare_commit and await self._ask(self._host.oversight.awaits_standby))
+            return not (is_own and await self._ask(self._host.oversight.awaits_standby))
 
         async def cancel() -> None:
-            if await self._cancel_in_sql(wanted) or await self._backend.cancel(wanted):
+            if await self._cancel_in_sql(wanted) or await self._backend.cancel(wanted, is_own):
                 self._tell(settled)
             else:  # it could still hit whatever this backend runs next
                 self.drop()

@@ -230,6 +230,8 @@ class Backend(Reader):
             return state != ASKING and self.listener.ready(end)
         if tag in (PARAMETER_STATUS, NOTIFICATION) or state == IDLE or _is_fatal(data, at, end):
             return self.listener.unasked(self, tag, data[at + HEADER : end])
+        if tag == ERROR:
+            self.canceller.note_error(data, at, end)
         if state == ASKING:
             self._answer.read(tag, data, at, end)
             return False

@@ -10,11 +10,13 @@ from typing import Final
 
 from pgwlm.session.link import ServerSocket
 from pgwlm.session.waiting import Waker
+from pgwlm.wire.messages import HEADER, QUERY_CANCELED, error_fields
 from pgwlm.wlm.queues.rule_set import NEVER
 
 _FIRST_REPEAT: Final = 0.02
 _LAST_REPEAT: Final = 0.5
 _TERMINATE_WAIT: Final = 1.0
+_BY_REQUEST: Final = b"canceling statement due to user request"
 
 
 class Canceller:
@@ -53,6 +55,13 @@ class Canceller:
             self._insisting = False
             self._round += 1
             self._terminate_at = NEVER
+
+    def note_error(self, data: bytes, at: int, end: int) -> None:
+        """A timeout has the same code. In another language than English, no error is proof."""
+        if self.in_flight and self._socket is not None:
+            fields = error_fields(data[at + HEADER : end])
+            if fields.get("C") == QUERY_CANCELED.encode() and fields.get("M") == _BY_REQUEST:
+                self._socket.cancel_landed()
 
     def _try(self, round_: int, pause: float) -> None:
         if round_ != self._round or self._socket is None:

@@ -27,12 +27,15 @@ class ServerSocket(Protocol):
 
     def set_reading(self, reading: bool) -> None: ...
 
-    def cancel(self, spare_commit: bool, settled: Callable[[], None]) -> None:
+    def cancel(self, is_own: bool, settled: Callable[[], None]) -> None:
         """Send one CancelRequest, and call `settled` once it can no longer land.
 
-        Where that can't be established, drop the connection instead. With `spare_commit`, send
-        nothing to a backend that waits for a synchronous standby.
+        Where that can't be established, drop the connection instead. The proxy's own cancel
+        is not sent to a backend that waits for a synchronous standby.
         """
+
+    def cancel_landed(self) -> None:
+        """A statement has failed because of a cancel."""
 
     def terminate(self, tried: Callable[[bool], None]) -> None:
         """Try `pg_terminate_backend`, then say whether it was spared for such a commit."""
