@@ -108,7 +108,9 @@ def test_a_rules_cancel_that_the_gateway_is_slow_with_hits_nothing_else(
     proxy, gateway, gate, ends_by_itself
 ):
     gateway.cancel_delay = GATEWAY_CANCEL_SECONDS + 0.5
-    limited = '[[queue]]\nname = "limited"\nquery_group = ["limited"]\nmax_execution_time = "100ms"\n'
+    limited = (
+        '[[queue]]\nname = "limited"\nquery_group = ["limited"]\nmax_execution_time = "100ms"\n'
+    )
     p = proxy(f"{limited}query_concurrency = 1\n{MAIN}", via=gateway)
     client = p.wire("postgres", options="-c query_group=limited")
     innocent = ("SET query_group = 'other'", "SELECT pg_sleep(1)")

@@ -14,7 +14,8 @@ import pytest
 
 from pgwlm.cli.sandbox import host
 from pgwlm.cli.sandbox.proxy import ProxyProcess
-from tests.harness import CONTROL_ROLE, Proxy, background, wait_until, wire
+from pgwlm.sql.statement import SIGNALLED_PIDS
+from tests.harness import CONTROL_ROLE, PASSWORD, Proxy, background, wait_until, wire
 from tests.harness.programs import REPOSITORY, run
 from tests.integration.incidents import TOKEN, WITH_TOKEN, state
 from tests.integration.test_failover import port_reached, upstream
@@ -302,3 +303,72 @@ def test_stored_service_classes_are_announced_without_a_warning(new_db, proxy):
         admin.execute(f"ALTER GROUP {CONTROL_ROLE} SET SERVICE CLASS = low")
     log = proxy(SLOTS % 1, db=db).log()
     assert 'has service class "' in log and "has no effect" not in log
+
+
+def test_a_process_that_would_not_be_ready_does_not_take_over(new_db, new_replica, restarting):
+    def name_in_file(port):
+        p.config_path.write_text(f'upstream = "{upstream(port)[1]}"\n')
+
+    def set_password(password):
+        db.execute(f"ALTER ROLE {CONTROL_ROLE} PASSWORD '{password}'")
+
+    db = new_db()
+    standby = new_replica(db)
+    p = restarting(f'upstream = "{upstream(db.port)[1]}"\n', env={"PGWLM_UPSTREAM": ""})
+    name_in_file(standby.port)
+    assert not p.restart()
+    assert "would not be: PostgreSQL is a standby" in p.log()
+
+    name_in_file(db.port)
+    set_password("another")
+    assert not p.restart()
+    db.execute(
+        f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{CONTROL_ROLE}'"
+    )
+    p.wait_for_metric("pgwlm_control_connection_up", 0)
+    p.wait_ready()
+    assert not p.restart()
+    assert "would not be: PostgreSQL refuses the control connection" in p.log()
+    assert p.get("/readyz")[0] == 200
+
+    set_password(PASSWORD)
+    assert p.restart()
+    assert p.get("/readyz")[0] == 200
+
+
+@pytest.mark.parametrize("flags", [(), ("--fleet", "prod")], ids=["alone", "in a fleet"])
+def test_a_cancel_in_sql_reaches_a_statement_that_waits_in_another_process(
+    db, restarting, gate, flags
+):
+    def wait_in_line(client):
+        client.send(wire.query(gate.sql))
+        client.read_until("N")
+
+    if flags:
+        db.install()
+    db.role("stranger")
+    p = restarting('wait_notice_after = "300ms"\n' + SLOTS % 1, *flags)
+    holder, old = running(p, gate, 1), p.wire()
+    assert p.restart()
+    admin, new = p.wire("postgres"), p.wire()
+    for caller, target, call, said in [
+        (admin, old, "SELECT pg_cancel_backend({})", "due to user request"),
+        (admin, old, "CANCEL {} 'Später, bitte'", "Später, bitte"),
+        (old, new, "CANCEL {}", "cancelled on user's request"),
+    ]:
+        wait_in_line(target)
+        assert caller.query(call.format(target.pid)).error is None
+        assert said in target.read_until().error["M"]
+
+    # A note can be forged, and a cancel that has worked must not come again.
+    wait_in_line(old)
+    forged = (
+        f"SELECT pg_cancel_backend(0), set_config('{SIGNALLED_PIDS}', ' 0.1c:{old.pid}', false)"
+    )
+    assert p.wire("stranger").query(forged).error is None
+    holder.send(wire.query(gate.sql))
+    admin.query(f"SELECT pg_cancel_backend({holder.pid})")
+    assert holder.read_until().sqlstate == "57014"
+    holder.read_until("N")
+    gate.open()
+    assert [each.read_until().error for each in (old, holder)] == [None, None]

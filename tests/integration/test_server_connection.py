@@ -11,7 +11,7 @@ import pytest
 
 from pgwlm.cli.sandbox import host
 from pgwlm.cli.sandbox.cluster import connection_url
-from tests.harness import CONTROL_ROLE, PASSWORD, WireClient, background, wait_until, wire
+from tests.harness import CONTROL_ROLE, PASSWORD, WireClient, wait_until, wire
 from tests.harness.programs import run
 from tests.harness.threaded_server import ThreadedServer
 

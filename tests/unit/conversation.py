@@ -92,10 +92,10 @@ class Socket:
     def land_cancel(self):
         if not self.cancels:
             return False
-        spare_commit, settled = self.cancels.pop(0)
+        is_own, settled = self.cancels.pop(0)
         if self.cancels_to_lose:
             self.cancels_to_lose -= 1
-        elif not (spare_commit and self.awaits_standby):
+        elif not (is_own and self.awaits_standby):
             self.backend.cancel()
         settled()
         return True

@@ -64,7 +64,9 @@ class Server:
         self._shared = shared = Shared(manager, time.monotonic)
         shared.system_tables = self._store
         self._listener = Listener(settings, shared, monitor)
-        self._web = WebServer(settings, manager, self._listener, monitor, self._store, lambda: self._failover.rivals)
+        self._web = WebServer(
+            settings, manager, self._listener, monitor, self._store, lambda: self._failover.rivals
+        )
         manager.journal.listeners.append(
             lambda event: logs.log_rule(event, monitor.sources, manager.settings.history_text)
         )
@@ -147,7 +149,9 @@ class Server:
     def _check_as_healthy_as(self, old: Bequest) -> None:
         advice = "Mend what the warning above names, and send SIGUSR2 again"
         if old.ready and (cause := self._monitor.why_unready):
-            raise ConfigError(f"the old process is ready, and this one would not be: {cause}. {advice}")
+            raise ConfigError(
+                f"the old process is ready, and this one would not be: {cause}. {advice}"
+            )
         if old.connected and not self._monitor.connected:
             raise ConfigError(
                 f"the old process has a control connection, and this one gets none. {advice}"

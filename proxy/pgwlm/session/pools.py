@@ -81,6 +81,9 @@ class Pools:
     def tenants(self) -> list[Tenant]:
         return [tenant for pool in self.all.values() for tenant in pool.tenants]
 
+    def logins(self) -> set[str]:
+        return {next(iter(pool.tenants)).login for pool in self.all.values() if pool.tenants}
+
     def connections(self) -> list[ServerConnection]:
         return [connection for pool in self.all.values() for connection in pool.connections]
 

@@ -29,11 +29,22 @@ class SystemTables(Protocol):
     def in_background(self, work: Callable[[], None], done: Callable[[], None]) -> None: ...
 
 
+class Elsewhere(Protocol):
+    """The clients of other processes, in a fleet or a restart."""
+
+    @property
+    def logins(self) -> set[str]: ...
+
+    def signal(self, calls: list[tuple[int, bool, float, str | None]], logins: set[str]) -> None:
+        """Each call is the first arguments of `signals.carry_out`. It may reach only `logins`."""
+
+
 class Shared:
     def __init__(self, manager: WorkloadManager, clock: Callable[[], float]) -> None:
         self.manager = manager
         self.clock = clock
         self.system_tables: SystemTables | None = None
+        self.elsewhere: Elsewhere | None = None
         self.schema_version = 0  # rises with every DDL, GRANT or REVOKE that the proxy sees
         self.cache = ResultCache()
         self.detours = False  # whether a replica or the cache may answer anything

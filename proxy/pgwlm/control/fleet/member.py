@@ -54,7 +54,7 @@ class Member:
         self._proxy = secrets.randbits(63)
         self._woken = asyncio.Event()
         self.fleet = Fleet(shared.manager, self._proxy, self._woken.set)
-        self.cancels = Cancels(listener, self._woken.set)
+        self.cancels = Cancels(shared, listener, self._woken.set)
         self._host = socket.gethostname()
         self._policy: Policy | None = None
         self._policy_digest = ""
@@ -68,6 +68,7 @@ class Member:
     async def run(self) -> None:
         """Until `leave` is called. It joins again by itself after any failure."""
         self._expect_answer()
+        self._shared.elsewhere = self.cancels
         try:
             await reconnecting(
                 self._take_part,
@@ -76,6 +77,7 @@ class Member:
                 (*FAILURES, NotInstalledError),
             )
         finally:
+            self._shared.elsewhere = None
             self._count_in([])
             if self._watchdog is not None:
                 self._watchdog.cancel()
@@ -159,6 +161,8 @@ class Member:
         manager, backends = self._shared.manager, self._listener.room.backends
         in_the_way = tuple(sorted(manager.clients.keys() & manager.locks.holders_elsewhere))
         notice = Notice(name, self._digest(), report, changes, asked, answers, backends, in_the_way)
+        logins = tuple(sorted(self._shared.pools.logins()))
+        notice = notice._replace(logins=logins, signals=dict(self.cancels.signals))
         if self.fleet_name:
             return notice
         return notice._replace(connections=self._listener.connections, usage=self._recount())
@@ -196,6 +200,7 @@ class Member:
         self.exchanges += 1
         if answer.clock is not None:
             self.fleet.set_clock(answer.clock, asked_at, now)
+            self.cancels.set_clock(answer.clock, asked_at, now)
         reports = {proxy: peer.notice.report for proxy, peer in answer.peers.items()}
         self._count_in([peer.notice for peer in answer.peers.values() if peer.present])
         self.fleet.update(accepted, reports, now)
@@ -254,7 +259,8 @@ class Member:
 
 
 def _is_news(notice: Notice, last: Notice) -> bool:
-    rest = notice._replace(report=last.report, backends=last.backends)  # those wait for the beat
+    # Those wait for the beat.
+    rest = notice._replace(report=last.report, backends=last.backends, logins=last.logins)
     return is_news(notice.report, last.report) or rest != last
 
 

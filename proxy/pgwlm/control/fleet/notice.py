@@ -12,6 +12,10 @@ from pgwlm.wlm.fleet.member import Report
 from pgwlm.wlm.fleet.sharing import Share
 from pgwlm.wlm.fleet.usage import Usage
 
+# A pid, whether to terminate it, when by the coordinator's clock, and the wording of a CANCEL.
+Call = tuple[int, bool, float, str | None]
+Signalled = tuple[list[Call], list[str]]  # one caller's calls, and the logins that it may signal
+
 
 class Notice(NamedTuple):
     name: str  # for the others' logs
@@ -22,6 +26,8 @@ class Notice(NamedTuple):
     answers: dict[str, bool]  # by ticket: whether the session was here
     backends: int = 0
     in_the_way: tuple[int, ...] = ()  # the pids of its clients among the others' lock holders
+    logins: tuple[str, ...] = ()  # of its clients
+    signals: Mapping[str, Signalled] = MappingProxyType({})  # by ticket; answered as cancels are
     # Only among the processes of a restart:
     connections: int = 0
     usage: Mapping[str, Usage] = MappingProxyType({})  # by queue
@@ -31,7 +37,8 @@ def encode(notice: Notice) -> str:
     shares = {name: share._asdict() for name, share in notice.report.shares.items()}
     usage = {name: each._asdict() for name, each in notice.usage.items()}
     report = notice.report._asdict() | {"shares": shares}
-    return json.dumps(notice._asdict() | {"report": report, "usage": usage})
+    mappings = {"report": report, "usage": usage, "signals": dict(notice.signals)}
+    return json.dumps(notice._asdict() | mappings)
 
 
 def decode(text: str) -> Notice:
@@ -45,6 +52,7 @@ def decode(text: str) -> Notice:
         name: Usage(**_known(Usage._fields, each)) for name, each in notice.get("usage", {}).items()
     }
     notice["in_the_way"] = tuple(notice.get("in_the_way", ()))
+    notice["logins"] = tuple(notice.get("logins", ()))
     return Notice(**_known(Notice._fields, notice))
 
 

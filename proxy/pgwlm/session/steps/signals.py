@@ -3,7 +3,8 @@
 A waiting statement's backend is idle and drops a cancel, and a backend that has changed hands is
 somebody else's. So each call is rewritten to note its argument in a setting, and to signal no pid
 that the proxy has reserved. The notes are read once the caller's batch has ended. Anyone can write
-to that setting, so the server is asked whom the caller may signal.
+to that setting, so the server is asked whom the caller may signal. A pid that is not of this
+process is passed on to the others.
 """
 
 import json
@@ -12,6 +13,7 @@ from typing import Final
 
 from pgwlm.session.request import Batch
 from pgwlm.session.server_connection import Tenant
+from pgwlm.session.shared import Shared
 from pgwlm.session.steps.asking import Context, guarded, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.quoting import literal
@@ -55,6 +57,30 @@ AND EXISTS (
         OR pg_catalog.pg_has_role(me.oid, 'pg_signal_backend', 'USAGE'))))"""
 
 
+def carry_out(
+    shared: Shared, calls: list[tuple[int, bool, float, str | None]], logins: set[str]
+) -> None:
+    """For a client of another process. The server has signalled each pid's backend already."""
+    targets = {each.client.told_pid: each for each in shared.pools.tenants()}
+    holders = {each.pid: each.holder for each in shared.pools.connections()}
+    for pid, terminates, at, wording in calls:
+        target, holder = targets.get(pid), holders.get(pid)
+        if target is None or target.login not in logins:
+            continue
+        if holder is not None and holder is not target and holder.client.query is not None:
+            continue  # the caller may have meant that one
+        owner, query = target.client.owner, target.client.query
+        if wording is not None and query is not None and query.arrived_at <= at:
+            owner.expect_cancel(query, _cancelled(shared, query, wording))
+        owner.signalled(terminates, at, holder is target)
+
+
+def _cancelled(shared: Shared, query: Query, wording: str) -> Verdict:
+    number = shared.manager.journal.number(query)
+    text = wording or f"Query ({number}) cancelled on user's request"
+    return Verdict(CANCELLED, QUERY_CANCELED, text)
+
+
 class Signals:
     """For one session."""
 
@@ -67,6 +93,7 @@ class Signals:
         )
         self._notes = b""  # that came before it was known whom the caller may signal
         self._expecting: dict[Tenant, Query] = {}  # told of a CANCEL that has not run yet
+        self._wordings: dict[int, str] = {}  # of each CANCEL, by pid
 
     def prepare(self, batch: Batch) -> Step[Verdict | None]:
         """Before a batch that makes such a call."""
@@ -82,12 +109,12 @@ class Signals:
         targets = self._targets()
         # The server's own error could reach the target before the caller's note is read.
         for pid, wording in cancels:
+            self._wordings[pid] = context.decode(wording)
             target = targets.get(pid)
             query = None if target is None else target.client.query
             if target is not None and query is not None:
-                number = context.manager.journal.number(query)
-                text = context.decode(wording) or f"Query ({number}) cancelled on user's request"
-                target.client.owner.expect_cancel(query, Verdict(CANCELLED, QUERY_CANCELED, text))
+                verdict = _cancelled(context.shared, query, self._wordings[pid])
+                target.client.owner.expect_cancel(query, verdict)
                 self._expecting[target] = query
         return refusal
 
@@ -153,7 +180,7 @@ class Signals:
         for target, query in self._expecting.items():
             target.client.owner.expect_cancel(query, None)
         self._reserved = self._allowed = self._completion = None
-        self._notes, self._expecting = b"", {}
+        self._notes, self._expecting, self._wordings = b"", {}, {}
 
     def _deliver(self, notes: bytes, sent_at: float) -> None:
         if self._allowed is None:
@@ -161,12 +188,18 @@ class Signals:
             return
         targets = self._targets()
         calls: list[tuple[bytes, bytes, bytes]] = _CALL.findall(notes)
-        for seconds, kind, pid in calls:
-            target = targets.get(int(pid))
-            if target is not None:
+        for_others: list[tuple[int, bool, float, str | None]] = []
+        for seconds, kind, digits in calls:
+            pid, terminates, at = int(digits), kind == b"t", sent_at + float(seconds)
+            target = targets.get(pid)
+            if target is None:
+                for_others.append((pid, terminates, at, self._wordings.get(pid)))
+            else:
                 self._expecting.pop(target, None)
-                at = sent_at + float(seconds)
-                target.client.owner.signalled(kind == b"t", at, self._reserved is None)
+                target.client.owner.signalled(terminates, at, self._reserved is None)
+        elsewhere = self._context.shared.elsewhere
+        if for_others and elsewhere is not None:
+            elsewhere.signal(for_others, self._allowed)
 
     def _targets(self) -> dict[int, Tenant]:
         """The clients that the caller may signal, by pid."""
@@ -177,7 +210,8 @@ class Signals:
 
     def _ask_permission(self, batch: Batch) -> Step[set[str] | None]:
         context = self._context
-        logins = sorted({each.login for each in context.shared.pools.tenants()})
+        here, elsewhere = context.shared.pools.logins(), context.shared.elsewhere
+        logins = sorted(here if elsewhere is None else here | elsewhere.logins)
         names = literal(
             "{" + ",".join([json.dumps(each, ensure_ascii=False) for each in logins]) + "}"
         )
