@@ -1,5 +1,6 @@
 """Automatic queues, the predictor and the short lane, on a virtual clock."""
 
+from itertools import count
 from random import Random
 from statistics import fmean
 
@@ -310,6 +311,32 @@ def test_a_flood_of_new_function_calls_gets_ever_fewer_tries_and_shuts_nobody_ou
         ("SELECT also_quick()", {"cost": 0.26, "on": practised}),
     ]:
         assert server.complete(sql, QUICK, **traits).response < 0.1
+
+
+@pytest.mark.parametrize(("short", "long", "clients"), [(1, 5, 24), (0.15, 0.4, 100)])
+def test_a_long_backlog_does_not_hold_up_somewhat_shorter_statements(short, long, clients):
+    server = VirtualServer()
+    server.complete("heavy", long, 3), server.complete("report", short, 3)
+    server.flood(clients, "heavy", long)
+    server.run(long * clients / 2)
+    reports = stream(server, 30 * short, "report", length=short, gap=4 * short)
+    server.run(long)
+    assert worst(reports) < short + long
+
+
+def test_a_flood_of_new_calls_leaves_the_line_moving():
+    server, numbers = VirtualServer(), count()
+    server.complete("report", 0.3, 3)
+
+    def call():
+        server.submit(f"SELECT run() AS r{next(numbers)}", 1, cost=0.26, plain=False, then=call)
+
+    for _ in range(24):
+        call()
+    server.run(10)
+    reports = stream(server, 30, "report", length=0.3, gap=1)
+    assert worst(reports) < 0.3 * 25 / 2  # as with no proxy
+    assert fmean(server.busy[-2000:]) < 3
 
 
 def test_a_fingerprint_has_one_try():

@@ -33,7 +33,8 @@ def test_higher_priority_waits_less_and_nobody_starves(policy, seed):
     server.run(250)
     waits = [fmean(job.query.waited for job in ended(jobs)) for jobs in floods]
     assert 2 * waits[0] < waits[1] < waits[2] / 1.2
-    assert max(job.response for jobs in floods for job in jobs) < 120
+    lowest_share = 2 * 0.25 / (6 * 4 + 2 * 1 + 2 * 0.25)
+    assert max(job.response for jobs in floods for job in jobs) < 2 * 1.5 / lowest_share
 
 
 def test_one_users_backlog_does_not_hold_up_another():

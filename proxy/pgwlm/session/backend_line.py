@@ -54,11 +54,15 @@ class BackendLine:
         return self._held.get(LONG, 0)
 
     def is_jammed(self) -> bool:
-        """A crowd of one short statement stands still on all but one of what long work leaves."""
-        if self._size < _FEW or self._clock() < self._flows_until:
+        """Short statements were seen blocked on all but one of the backends that long work leaves.
+
+        A pause is not enough to go by, as a smaller pool then gives room that it can't get back.
+        """
+        if self._size < _FEW or not self._passed_over:
             return False
-        most = max(1, self._size - self.long_holders() - 1)
-        return any(self._held.get(kind, 0) >= most for kind in self._passed_over if kind != LONG)
+        short = [each.client.query for each, kind in self._holders.items() if kind != LONG]
+        blocked = [query for query in short if query is not None and query.run.blocked_by]
+        return len(blocked) >= max(1, self._size - self.long_holders() - 1)
 
     def hold(self, tenant: Tenant, free: int) -> None:
         """`free` backends are left."""

@@ -128,9 +128,23 @@ def test_another_role_takes_the_backend_beside_a_blocked_crowd_only_if_it_must(s
     for each in crowd:
         each.send("SELECT locked FROM t")
     world.wait(0.2)
+    world.manager.apply_blockers({each.session.client.pid: (999,) for each in crowd}, world.now)
     for user in ["second", "third"]:
         assert world.connect(user).send(READ) == other.send(READ) == "T C Z:I"
     assert world.connect("fourth").send(READ) == "T C Z:I"
+
+
+def test_a_crowd_that_is_only_slow_costs_a_parallel_tool_none_of_its_backends(start):
+    world, other = start(pooled(12))
+    crowd = [world.connect() for _ in range(15)]
+    workers = [world.connect("dumper")]
+    other.send("SELECT locked FROM t")
+    world.server.holds.add("locked")
+    for each in crowd:
+        each.send("SELECT locked FROM t")
+    world.wait(0.2)
+    workers.append(world.connect("dumper"))
+    assert [each.send("BEGIN", READ) for each in workers] == ["C Z:T T C Z:T"] * 2
 
 
 def test_a_busy_pool_does_not_move_transactions_between_their_begin_and_their_first_write(start):

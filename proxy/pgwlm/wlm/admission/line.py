@@ -16,7 +16,6 @@ from pgwlm.wlm.queues.priority import levels
 ROUNDS_PER_LEVEL: Final = 4.0
 _MID_WORK_ROUNDS: Final = 16.0
 _HURRIED_ROUNDS: Final = 1e6
-MOST_PASSED_SECONDS: Final = 1200.0
 _SLACK: Final = 64  # stale heap entries that are tolerated beyond the live ones
 
 FlowKey = tuple[str, str, str, float, float]
@@ -45,11 +44,11 @@ class Place:
 
 
 class Line:
-    def __init__(self, shortest_first: bool = False) -> None:
-        """With `shortest_first`, nothing counts but the prediction."""
+    def __init__(self, takes_turns: bool = True) -> None:
+        """Without `takes_turns`, nothing counts but each query's order."""
         self.size = 0
         self.seconds = 0.0  # predicted, for all of them
-        self._shortest_first = shortest_first
+        self._takes_turns = takes_turns
         self._flows: dict[FlowKey, Flow] = {}
         self._order: list[Entry] = []
         self._aside: dict[str, list[Entry]] = {}  # flows that can't start, by what stops them
@@ -57,8 +56,8 @@ class Line:
         self._round = 0.0
         self._serials = 0
 
-    def join(self, query: Query, predicted: float) -> Place:
-        """With `predicted` seconds, shorter queries go first; pass 0 for order of arrival."""
+    def join(self, query: Query, order: float, predicted: float = 0.0) -> Place:
+        """In a flow, the lowest `order` goes first. Among flows, fewer `predicted` seconds help."""
         key = _key_of(query)
         flow = self._flows.get(key)
         if flow is None:
@@ -66,7 +65,6 @@ class Line:
             flow = self._flows[key] = Flow(key, head_start, self._round)
         place = Place(query, self, flow, predicted)
         self._serials += 1
-        order = predicted if self._shortest_first else query.since + _passed_for(predicted)
         heapq.heappush(flow.places, (order, self._serials, place))
         flow.size += 1
         self.size += 1
@@ -148,8 +146,8 @@ class Line:
         self._entries += 1
         self._serials += 1
         flow.serial = self._serials
-        head = flow.places[0][2]
-        rank = head.predicted if self._shortest_first else _rank_of(flow, flow.turn, head)
+        order, _, head = flow.places[0]
+        rank = _rank_of(flow, flow.turn, head) if self._takes_turns else order
         heapq.heappush(self._order, (rank, flow.serial, flow))
 
 
@@ -161,14 +159,6 @@ def head_start_of(client: Client) -> float:
 def _key_of(query: Query) -> FlowKey:
     end_user = "" if query.home.config.fair_by else query.statement.tags.get("user", "")
     return query.queue_name, query.account, end_user, query.priority, head_start_of(query.client)
-
-
-def _passed_for(predicted: float) -> float:
-    """How long a query lets shorter ones that came later go first.
-
-    The climb is steeper below a second, where waits are many times the run.
-    """
-    return min(8 * predicted + min(24 * predicted, 20.0), MOST_PASSED_SECONDS)
 
 
 def _head(heap: list[Entry]) -> Query | None:

@@ -18,6 +18,7 @@ from pgwlm.wlm.auto.capacity import Capacity
 from pgwlm.wlm.auto.predictor import Predictor
 from pgwlm.wlm.query import Client, Query
 from pgwlm.wlm.queues.queue import NO_LIMIT, QueueState
+from pgwlm.wlm.queues.rule_set import NEVER
 from pgwlm.wlm.ticket import UNPLACED, WAITING, Running, Ticket
 
 KEEP_SECONDS: Final = 0.1
@@ -66,7 +67,7 @@ class Scheduler:
             query.would_wait = True
             self._start(query, queue, now)
         else:
-            lifecycle.change(query, Waiting(), now)
+            lifecycle.change(query, Waiting(self.room.shared_seconds), now)
             query.review_at(now)
             self.place(query, now)
 
@@ -107,6 +108,11 @@ class Scheduler:
         query.home.admitted_over_limit += 1
         return self.admit(query, now)
 
+    def admit_overdue(self, query: Query, now: float) -> None:
+        """At its fair limit. The cores are all taken, so parallel workers would only crowd them."""
+        self.admit_over_limit(query, now)
+        self.capacity.withhold_workers(query, NEVER)
+
     def admit_to_replica(self, query: Query, now: float) -> Running:
         self.room.leave(query, None)
         running = lifecycle.start(query, now)
@@ -132,7 +138,7 @@ class Scheduler:
             self.grants.memory.take_back(query)
         was_load = bool(self.capacity.charged) and query in self.capacity.charged
         if self.room.tries.busy:
-            self.room.tries.end(query)
+            self.room.tries.end(query, query.run.seconds)
         holder = self.grants.vacate(query, running)
         if holder is None:
             return

@@ -8,13 +8,12 @@ starts, whatever the load. So no wait depends on a sample, or on another stateme
 from typing import Final
 
 from pgwlm.wlm.admission.scheduler import Scheduler
-from pgwlm.wlm.admission.waiting_room import ticket_of
+from pgwlm.wlm.admission.waiting_room import FAIR_MULTIPLE, ticket_of
 from pgwlm.wlm.auto.capacity import CORE
 from pgwlm.wlm.auto.predictor import SHORT_SECONDS
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.ticket import WAITING
 
-FAIR_MULTIPLE: Final = 2.0
 _LEAST_WAIT: Final = 0.5  # the shorter ways past the line get this long to work
 
 
@@ -41,6 +40,7 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
                 passing += size
     capacity.see_passing(passing, seconds)
     cores = capacity.shared_cores()
+    scheduler.room.share(seconds * cores / max(cores, demand))
     for query in waiters:
         ticket = ticket_of(query)
         pace = min(1.0, cores * query.priority / demand) if demand else 1.0
@@ -51,4 +51,4 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
         if waited < _LEAST_WAIT or owed < ticket.predicted or scheduler.obstacle(query):
             continue
         if owed >= predictor.seconds(query):
-            scheduler.admit_over_limit(query, now)
+            scheduler.admit_overdue(query, now)

@@ -1,9 +1,11 @@
 """Tries: on a full server, a statement that nothing is known against starts at once.
 
 Floods stay under control because statements of one sort take their tries one after another, and
-each try that keeps running doubles the gap before the next. While nearly all are seen asleep, each
-earns several more, so a crowd of long polls is in after a few samples. A sort is a login's
-statements of one kind whose plans cost about the same: calls of any function, say, or lookups.
+each try that keeps running doubles the gap before the next. A sort whose tries keep proving heavy
+rests between them, or it would take the whole server and the line would never move. While nearly
+all are seen asleep, each earns several more, so a crowd of long polls is in after a few samples. A
+sort is a login's statements of one kind whose plans cost about the same: calls of any function,
+say, or lookups.
 """
 
 import math
@@ -17,22 +19,29 @@ from pgwlm.wlm.query import Query
 _STEPS_PER_DOUBLING: Final = 4  # of a plan's cost
 _EARNED_BY_SLEEPING: Final = 4  # tries
 _LOST_BY_WORKING: Final = 12
+_PAUSE_PER_SECOND: Final = 3.0  # from one heavy try's start to the next's, for each second of it
+_LONGEST_PAUSE: Final = 5.0
 
 SortKey = tuple[str, str, int, bool, bool]
 
 
 class Sort:
     def __init__(self) -> None:
-        self.line = Line(shortest_first=True)
+        self.line = Line(takes_turns=False)
         self.busy = 0  # its tries that run, and were not last seen asleep
         self.earned = 0  # tries that need no gap, for those that wait now
         self.tried_at = 0.0
+        self._last_seconds = self._pause = 0.0
 
     def is_due(self, query: Query, now: float) -> bool:
-        if self.busy == 0 or self.earned > 0:
-            return True
-        gap = max(BRIEF_SECONDS, query.client.record.heavy_seconds)
-        return now >= self.tried_at + gap * 2.0 ** (self.busy - 1)
+        gap = max(BRIEF_SECONDS, query.client.record.heavy_seconds) * 2.0 ** (self.busy - 1)
+        return self.earned > 0 or now >= self.tried_at + max(self._pause, gap if self.busy else 0.0)
+
+    def try_ended(self, seconds: float) -> None:
+        """It takes two heavy ones in a row to bring a pause, and one quick one to end it."""
+        both, self._last_seconds = min(seconds, self._last_seconds), seconds
+        self._pause = min(_PAUSE_PER_SECOND * both, _LONGEST_PAUSE) if both > BRIEF_SECONDS else 0.0
+        self.busy -= 1
 
 
 class Tries:
@@ -65,11 +74,11 @@ class Tries:
         if query in self.busy:
             self.busy[query].earned += _EARNED_BY_SLEEPING if asleep else -_LOST_BY_WORKING
             if asleep:
-                self.end(query)
+                self.end(query, 0.0)
 
-    def end(self, query: Query) -> None:
+    def end(self, query: Query, busy_seconds: float) -> None:
         if query in self.busy:
-            self.busy.pop(query).busy -= 1
+            self.busy.pop(query).try_ended(busy_seconds)
             self._by_profile.pop(query.profile, None)
 
     def forget_idle(self) -> None:

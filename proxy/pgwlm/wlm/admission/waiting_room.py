@@ -19,14 +19,17 @@ from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.queue import QueueState
 from pgwlm.wlm.ticket import WAITING, Ticket
 
+FAIR_MULTIPLE: Final = 2.0  # see `sharing`
 _RECONSIDERED_PER_RUN: Final = 3  # more than one, so that good news reaches a crowd quickly
 _OVERRUN_PENALTY: Final = 2.0  # keeps it behind those that never claimed to be short
+_PASSED_IN_LANE: Final = 32.0  # times its length, for which a statement lets shorter ones go first
 _TOLERANCE: Final = 2.0  # a prediction may drift by this factor before a place is changed
 
 
 class Waiting(Ticket):
-    def __init__(self) -> None:
+    def __init__(self, shared_at: float) -> None:
         super().__init__(WAITING)
+        self.shared_at = shared_at  # `WaitingRoom.shared_seconds` when it came
         self.place: Place | None = None
         self.shortcut: Place | None = None
         self.predicted = 0.0  # seconds; 0 where nothing needs a prediction
@@ -43,10 +46,11 @@ def ticket_of(waiter: Query) -> Waiting:
 class WaitingRoom:
     def __init__(self, predictor: Predictor, lane: ShortLane) -> None:
         self.auto_line = Line()  # automatic queues share the server, and so one line
-        self.overtaking = Line(shortest_first=True)
+        self.overtaking = Line(takes_turns=False)
         self.tries = Tries()
         self.plans = Plans()
         self.by_profile: dict[Profile, OrderedDict[Query, None]] = {}  # whose places depend on it
+        self.shared_seconds = 0.0  # the core time that one endless statement would have had so far
         self._lines: dict[QueueState, Line] = {}
         self._predictor = predictor
         self._lane = lane
@@ -54,6 +58,9 @@ class WaitingRoom:
     def forget_lines(self) -> None:
         """At a reload, while nobody waits."""
         self._lines.clear()
+
+    def share(self, seconds: float) -> None:
+        self.shared_seconds += seconds
 
     def line_of(self, queue: QueueState) -> Line:
         if queue.auto:
@@ -83,15 +90,19 @@ class WaitingRoom:
                 self.plans.want(query)
             line = self._shortcut_for(query, ticket.predicted)
             if line is not None:
-                ticket.shortcut = line.join(query, self._rank_in(line, query))
+                ticket.shortcut = self._join_shortcut(line, query, ticket.predicted)
             profile = self._predictor.profile(query)
             if profile not in self.by_profile:
                 self.by_profile[profile] = OrderedDict()
             self.by_profile[profile][query] = None
         # Joining before leaving keeps its user's turn.
-        if place is None or home.auto or not place.suits(query):
+        if home.auto:  # whoever is nearest to the fair limit goes first
             length = ticket.predicted * (_OVERRUN_PENALTY if query.overran else 1.0)
-            ticket.place = self.line_of(home).join(query, length if home.auto else 0.0)
+            due = ticket.shared_at + FAIR_MULTIPLE * length / query.priority
+            ticket.place = self.auto_line.join(query, due, length)
+        elif place is None or not place.suits(query):
+            ticket.place = self.line_of(home).join(query, query.since)
+        if ticket.place is not place:
             _give_up(place, False)
         _give_up(shortcut, False)
 
@@ -143,12 +154,12 @@ class WaitingRoom:
         line = self._lane.line_for(query, predicted)
         return self.overtaking if line is None and auto else line
 
-    def _rank_in(self, line: Line, query: Query) -> float:
-        if line is self.overtaking and self._predictor.is_light(query):
-            return 0.0
-        if line is self.overtaking or self._lane.has_line(line):
-            return ticket_of(query).predicted
-        return -query.since  # the newest gets the next try, so that a backlog shuts nobody out
+    def _join_shortcut(self, line: Line, query: Query, predicted: float) -> Place:
+        if self._lane.has_line(line):
+            return line.join(query, query.since + _PASSED_IN_LANE * predicted, predicted)
+        if line is self.overtaking:
+            return line.join(query, 0.0 if self._predictor.is_light(query) else predicted)
+        return line.join(query, -query.since)  # the newest, so that a backlog shuts nobody out
 
 
 def _give_up(place: Place | None, starting: bool) -> None:

@@ -35,6 +35,7 @@ class Load:
         self.query = query
         self.running = running
         self.predicted = predicted  # seconds; 0 if it started as too small to count
+        self.was_try = running.tried
         self.size = 0
         self.counted = 0  # its part of `Capacity.load`
         self.rested = 0.0  # of its run, up to the last sample that saw it asleep
@@ -62,13 +63,17 @@ class Capacity:
         return load == 0 or (load + _ROOM <= self._full() and not self.memory_pressure)
 
     def has_room_beside_longer(self, seconds: float, now: float) -> bool:
-        """Whether the server is full only of statements much longer than one of `seconds`."""
+        """Whether the server is full only of statements much longer than one of `seconds`.
+
+        Tries count as such. They took no turn, and a flood of them would stop the line for good.
+        """
         if self.memory_pressure and seconds > SHORT_SECONDS:
             return False
         much_longer = MUCH_LONGER * max(seconds, TINY_SECONDS)
         peers = _ROOM
         for query, load in self.charged.items():
-            if load.predicted > 0 and max(load.predicted, now - query.since) < much_longer:
+            took_turn = load.predicted > 0 and not load.was_try
+            if took_turn and max(load.predicted, now - query.since) < much_longer:
                 peers += load.size
         return peers <= self._ours()
 

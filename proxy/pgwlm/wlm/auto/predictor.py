@@ -31,6 +31,7 @@ _RUNS_PER_HALVING: Final = 20
 class Predictor:
     def __init__(self) -> None:
         self.long_run = UNKNOWN_SECONDS  # what statements that aren't short have lately taken
+        self._first_run = UNKNOWN_SECONDS  # the same, of those that were new
         self.crowding = 1.0  # how much an overloaded server stretches every run
         self.blind = True  # there are no samples, so a slow run may have been a blocked one
         self.seconds_per_cost = _FIRST_SECONDS_PER_COST
@@ -106,7 +107,7 @@ class Predictor:
             if not query.home.auto or (cost > 0 and by_plan >= BRIEF_SECONDS):
                 return max(by_plan, profile.high)
             # A cheap plan may call anything. If it has to wait, that is because its like are long.
-            alike = query.client.record.heavy_seconds or min(self.long_run, _LONGEST_GUESS)
+            alike = query.client.record.heavy_seconds or min(self._first_run, _LONGEST_GUESS)
             return max(alike, 2 * profile.high)
         if profile.erratic == 0 and not self._is_much_cheaper(profile, cost):
             return profile.typical
@@ -147,7 +148,7 @@ class Predictor:
             record.quick += 1
             record.quick_and_new += int(profile.runs == 0 and seconds < TINY_SECONDS)
         if to_the_end or (profile.runs > 0 and seconds > max(profile.typical, SHORT_SECONDS)):
-            self._calibrate(query.cost, seconds)
+            self._calibrate(profile, query.cost, seconds)
             _note_slow_plan(profile, query.cost, seconds)
             _note_run(profile, seconds)
         else:  # cut short, so it would have taken at least this long
@@ -195,9 +196,11 @@ class Predictor:
         if profile.runs == 0:
             profile.high = max(profile.high, seconds / self.crowding)
 
-    def _calibrate(self, cost: float, seconds: float) -> None:
+    def _calibrate(self, profile: Profile, cost: float, seconds: float) -> None:
         if seconds > SHORT_SECONDS:
             self.long_run += _WEIGHT * (seconds - self.long_run)
+            if profile.runs == 0:
+                self._first_run += _WEIGHT * (seconds - self._first_run)
         if cost > _LEAST_TELLING_COST and seconds > TINY_SECONDS:
             error = seconds / (cost * self.seconds_per_cost)
             self.seconds_per_cost *= max(1 / MUCH_LONGER, min(error, MUCH_LONGER)) ** _WEIGHT
