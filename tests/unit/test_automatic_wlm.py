@@ -458,3 +458,11 @@ def test_shorter_statements_wait_less_and_the_longest_still_end(seed):
     waits = [fmean(job.query.waited for job in ended(jobs)) for jobs in (short, long)]
     assert waits[0] < waits[1] / 2
     assert worst(long) < 45
+
+
+def test_logins_take_turns_by_time_and_not_by_statement():
+    server = VirtualServer()
+    short = server.flood(8, "report", 0.3, user="reports")
+    long = server.flood(8, "load", 1.2, user="etl")
+    server.run(120)
+    assert 0.75 < 0.3 * len(ended(short)) / (1.2 * len(ended(long))) < 1.33

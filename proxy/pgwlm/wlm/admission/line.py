@@ -6,7 +6,6 @@ that keeps being passed over comes first in the end. Every step costs a logarith
 """
 
 import heapq
-import math
 from collections.abc import Callable
 from typing import Final
 
@@ -14,6 +13,9 @@ from pgwlm.wlm.query import Client, Query
 from pgwlm.wlm.queues.priority import levels
 
 ROUNDS_PER_LEVEL: Final = 4.0
+_MOST_ROUNDS_OUT: Final = 0.75 * ROUNDS_PER_LEVEL  # being short is worth less than a level
+_STARTS_PER_USUAL: Final = 2.0  # not 1, as the usual length includes its own flow's
+_WEIGHT: Final = 0.1  # of the newest start
 _MID_WORK_ROUNDS: Final = 16.0
 _HURRIED_ROUNDS: Final = 1e6
 _SLACK: Final = 64  # stale heap entries that are tolerated beyond the live ones
@@ -54,6 +56,7 @@ class Line:
         self._aside: dict[str, list[Entry]] = {}  # flows that can't start, by what stops them
         self._entries = 0  # made since stale ones were last swept out
         self._round = 0.0
+        self._usual = 0.0  # seconds predicted for those that have lately started
         self._serials = 0
 
     def join(self, query: Query, order: float, predicted: float = 0.0) -> Place:
@@ -69,6 +72,7 @@ class Line:
         flow.size += 1
         self.size += 1
         self.seconds += predicted
+        self._usual = self._usual or predicted
         if flow.places[0][2] is place:
             self._rank(flow)
         return place
@@ -81,6 +85,7 @@ class Line:
         self.seconds = self.seconds - place.predicted if self.size else 0.0
         if starting:
             self._round += 1 / len(self._flows)
+            self._usual += _WEIGHT * (place.predicted - self._usual)
             flow.turn = self._round
         if flow.size == 0:
             del self._flows[flow.key]
@@ -120,7 +125,7 @@ class Line:
             waiting = [place for _, _, place in sorted(flow.places) if place.query is not None]
             for index, place in enumerate(waiting):
                 assert place.query is not None
-                ranked.append((_rank_of(flow, turn, place), flow.serial, place.query))
+                ranked.append((self._rank_of(flow, turn, place), flow.serial, place.query))
                 turn = self._round + index + 1
         ranked.sort(key=lambda entry: (entry[0], entry[1]))
         return [query for _, _, query in ranked]
@@ -137,6 +142,11 @@ class Line:
         if not heap:
             del self._aside[name]
 
+    def _rank_of(self, flow: Flow, turn: float, head: Place) -> float:
+        """So that flows get about equal time, a longer query lets more of the others start."""
+        starts = _STARTS_PER_USUAL * head.predicted / self._usual if self._usual else 0.0
+        return turn - flow.head_start + min(starts / len(self._flows), _MOST_ROUNDS_OUT)
+
     def _rank(self, flow: Flow) -> None:
         if self._entries > 2 * len(self._flows) + _SLACK:
             self._entries = 0
@@ -147,7 +157,7 @@ class Line:
         self._serials += 1
         flow.serial = self._serials
         order, _, head = flow.places[0]
-        rank = _rank_of(flow, flow.turn, head) if self._takes_turns else order
+        rank = self._rank_of(flow, flow.turn, head) if self._takes_turns else order
         heapq.heappush(self._order, (rank, flow.serial, flow))
 
 
@@ -170,7 +180,3 @@ def _head(heap: list[Entry]) -> Query | None:
     return None
 
 
-def _rank_of(flow: Flow, turn: float, head: Place) -> float:
-    # Being short is worth less than one level of priority.
-    delay = min(0.75 * ROUNDS_PER_LEVEL, math.log10(1 + 100 * head.predicted) * 0.75)
-    return turn - flow.head_start + delay
