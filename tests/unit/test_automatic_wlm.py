@@ -339,6 +339,13 @@ def test_a_flood_of_new_calls_leaves_the_line_moving():
     assert fmean(server.busy[-2000:]) < 3
 
 
+def test_a_crowd_of_new_lookups_is_not_tried_one_by_one():
+    server, _ = flooded()
+    lookups = [server.submit(f"panel{n}", 0.001, cost=0) for n in range(60)]
+    server.run(1)
+    assert worst(lookups) < 0.2
+
+
 def test_a_fingerprint_has_one_try():
     server = VirtualServer()
     server.flood(2, "heavy", 10, user="bi")

@@ -178,5 +178,3 @@ def _head(heap: list[Entry]) -> Query | None:
             return flow.places[0][2].query
         heapq.heappop(heap)
     return None
-
-

@@ -138,7 +138,7 @@ class Scheduler:
             self.grants.memory.take_back(query)
         was_load = bool(self.capacity.charged) and query in self.capacity.charged
         if self.room.tries.busy:
-            self.room.tries.end(query, query.run.seconds)
+            self.room.tries.end(query, now)
         holder = self.grants.vacate(query, running)
         if holder is None:
             return

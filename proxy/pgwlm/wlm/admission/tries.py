@@ -3,8 +3,8 @@
 Floods stay under control because statements of one sort take their tries one after another, and
 each try that keeps running doubles the gap before the next. A sort whose tries keep proving heavy
 rests between them, or it would take the whole server and the line would never move. While nearly
-all are seen asleep, each earns several more, so a crowd of long polls is in after a few samples. A
-sort is a login's statements of one kind whose plans cost about the same: calls of any function,
+all end quickly or are seen asleep, each earns more, so a crowd of lookups or long polls is soon in.
+A sort is a login's statements of one kind whose plans cost about the same: calls of any function,
 say, or lookups.
 """
 
@@ -18,6 +18,7 @@ from pgwlm.wlm.query import Query
 
 _STEPS_PER_DOUBLING: Final = 4  # of a plan's cost
 _EARNED_BY_SLEEPING: Final = 4  # tries
+_EARNED_BY_ENDING: Final = 2  # quickly, while no other has been busy for long
 _LOST_BY_WORKING: Final = 12
 _PAUSE_PER_SECOND: Final = 3.0  # from one heavy try's start to the next's, for each second of it
 _LONGEST_PAUSE: Final = 5.0
@@ -74,14 +75,21 @@ class Tries:
         if query in self.busy:
             self.busy[query].earned += _EARNED_BY_SLEEPING if asleep else -_LOST_BY_WORKING
             if asleep:
-                self.end(query, 0.0)
+                self._remove(query).try_ended(0.0)
 
-    def end(self, query: Query, busy_seconds: float) -> None:
+    def end(self, query: Query, now: float) -> None:
         if query in self.busy:
-            self.busy.pop(query).try_ended(busy_seconds)
-            self._by_profile.pop(query.profile, None)
+            sort = self.busy[query]
+            began = [each.since for each, its in self.busy.items() if its is sort]
+            if max(query.run.seconds, now - min(began)) < BRIEF_SECONDS:
+                sort.earned += _EARNED_BY_ENDING
+            self._remove(query).try_ended(query.run.seconds)
 
     def forget_idle(self) -> None:
         for sort in self.sorts.values():
             sort.earned = 0
         self.sorts = {key: sort for key, sort in self.sorts.items() if sort.busy or sort.line.size}
+
+    def _remove(self, query: Query) -> Sort:
+        self._by_profile.pop(query.profile, None)
+        return self.busy.pop(query)
