@@ -11,6 +11,7 @@ from pgwlm.cli.sandbox.proxy import PGWLM
 from tests.harness import background, require, wait_until
 
 POLICY = """
+cores = 1
 [[queue]]
 name = "batch"
 user_group = ["bob"]
@@ -60,6 +61,17 @@ def test_a_heavy_statement_yields_by_its_priority_until_it_ends(db, proxy, gate)
         each.result(20)
     wait_until(lambda: [niceness(pid) for pid in pids] == [{0}, {0}])
     assert time_slice(pids[1]) == time_slice(os.getpid())
+
+
+@privileged
+def test_nothing_yields_while_a_core_is_free(db, proxy, gate):
+    p = proxy(POLICY.replace("cores = 1", "cores = 2"), env=BY_DEFAULT)
+    first, second = p.connect(), p.connect()
+    gate.hold(first)
+    background(second.execute, "SELECT pg_sleep(60)")
+    wait_until(lambda: niceness(first.info.backend_pid) != {0})
+    second.cancel()
+    wait_until(lambda: niceness(first.info.backend_pid) == {0})
 
 
 @privileged

@@ -185,6 +185,7 @@ class CpuPriority:
         """Renice each heavy statement's processes, and restore all others.
 
         A backend in `needed` is left alone, because slowing it would slow those that wait for it.
+        So are all while a core is free: that would help nobody, and cost large results a fifth.
         """
         stretch = max(1.0, computing / cores)
         heavy = {
@@ -193,6 +194,8 @@ class CpuPriority:
             if self.attached
             and (seconds := self._length(query, stretch, now)) * len(pids) >= BRIEF_SECONDS
         }
+        if max(computing, sum([len(processes[query]) for query in heavy])) < cores:
+            heavy = {}
         for pid in [pid for query in heavy for pid in processes[query] if pid not in self._looks]:
             self._looks[pid] = _look_at(pid, now)
         if now >= self._accounted_at + _ACCOUNTING_SECONDS:
