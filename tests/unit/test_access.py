@@ -78,7 +78,7 @@ def test_logins_take_a_proxy_past_its_share_of_the_server_only_if_its_clients_ar
 
     pools = Pools(float)
     room = Room(Settings(), SimpleNamespace(connection_room=105), pools)
-    room.see_others([0])
+    room.see_others([0], [], False)
     room.backends, pools.size = 49, pools.limit
     assert [asyncio.run(lets_in(room)) for _ in range(2)] == [True, False]
     room.backends = pools.size = 70
@@ -115,7 +115,29 @@ def test_only_in_a_crowd_too_large_for_the_server_do_newcomers_log_in_first(
 def test_the_processes_of_a_restart_share_one_pool_size(others, of_a_restart, limit):
     pools = Pools(float)
     room = Room(Settings(pool_size=20), SimpleNamespace(connection_room=100), pools)
-    room.see_others(others, of_a_restart)
+    room.see_others(others, [], of_a_restart)
+    assert pools.limit == limit
+
+
+def test_backends_over_an_even_share_are_kept_until_another_process_needs_the_room():
+    pools = Pools(float)
+    room = Room(Settings(), SimpleNamespace(connection_room=105), pools)
+    pools.size = 70
+    room.see_others([0], [], True)
+    assert pools.limit == 70
+    room.see_others([40], [], True)
+    assert pools.limit == 58
+
+
+@pytest.mark.parametrize(
+    ("others", "retired", "limit"), [([70], [70], 48), ([10], [10], 87), ([10, 5], [10], 43)]
+)
+def test_the_room_that_an_old_process_does_not_use_is_for_those_that_take_logins(
+    others, retired, limit
+):
+    pools = Pools(float)
+    room = Room(Settings(), SimpleNamespace(connection_room=105), pools)
+    room.see_others(others, retired, False)
     assert pools.limit == limit
 
 

@@ -27,28 +27,31 @@ class Room:
         self._is_oldests_turn = False
         self._unpooled = 0  # replication connections
         self._elsewhere: list[int] = []  # the backends of each other proxy or process
-        self._in_family: list[int] = []  # the same, where they share one pool_size
+        self._retired: list[int] = []  # those of them that take no more logins
+        self._shares_pool_size = False
         self._even_limit = self._for_logins = 0
         self.share_out()
 
-    def see_others(self, backends: list[int], of_a_restart: bool = False) -> None:
-        if backends != self._elsewhere:
-            self._elsewhere = backends
-            self._in_family = backends if of_a_restart else []
+    def see_others(self, backends: list[int], retired: list[int], of_a_restart: bool) -> None:
+        if (backends, retired) != (self._elsewhere, self._retired):
+            self._elsewhere, self._retired, self._shares_pool_size = backends, retired, of_a_restart
             self.share_out()
             self._wake_next()
 
     def share_out(self) -> None:
         """Tell the pools their limit. A few connections stay free for logins in progress."""
-        settings, most = self.settings, self._most()
-        even = most // (len(self._elsewhere) + 1) - self._unpooled
-        self._for_logins = min(max(2, even // 25), even // 3)
-        limit = self._even_limit = even - self._for_logins
+        settings, pools, most = self.settings, self._pools, self._most()
+        everyone, retired = len(self._elsewhere) + 1, self._retired
+        even = max(most // everyone, (most - sum(retired)) // (everyone - len(retired)))
+        self._for_logins = min(max(2, (even - self._unpooled) // 25), (even - self._unpooled) // 3)
+        set_aside = self._unpooled + self._for_logins
+        self._even_limit = even - set_aside
+        # A closed backend may be gone for good, so those over its share go only once needed.
+        unneeded = min(pools.size, pools.limit, most - sum(self._elsewhere) - set_aside)
+        limit = max(self._even_limit, unneeded)
         is_strict = settings.pool_size is not None and settings.pool_size <= limit
         limit = min(limit, self._pool_size())
-        self._pools.configure(
-            "session" if settings.observe else settings.pool_mode, limit, is_strict
-        )
+        pools.configure("session" if settings.observe else settings.pool_mode, limit, is_strict)
 
     def check(self, clients: int) -> None:
         """Refuses a client for whom no room can ever be made. `clients` are those here already."""
@@ -111,7 +114,8 @@ class Room:
         backend.gone.add_done_callback(gone)
 
     def _pool_size(self) -> int:
-        size, others = self.settings.pool_size or NO_LIMIT, self._in_family
+        size = self.settings.pool_size or NO_LIMIT
+        others = self._elsewhere if self._shares_pool_size else []
         return max(size - sum(others), size // (len(others) + 1), 1)
 
     def _most(self) -> int:

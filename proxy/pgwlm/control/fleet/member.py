@@ -163,13 +163,16 @@ class Member:
         notice = Notice(name, self._digest(), report, changes, asked, answers, backends, in_the_way)
         logins = tuple(sorted(self._shared.pools.logins()))
         notice = notice._replace(logins=logins, signals=dict(self.cancels.signals))
+        notice = notice._replace(retired=not self._listener.sockets)
         if self.fleet_name:
             return notice
         return notice._replace(connections=self._listener.connections, usage=self._recount())
 
     def _count_in(self, others: list[Notice]) -> None:
         self._listener.connections_elsewhere = sum(notice.connections for notice in others)
-        self._listener.room.see_others([notice.backends for notice in others], not self.fleet_name)
+        backends = [notice.backends for notice in others]
+        retired = [notice.backends for notice in others if notice.retired]
+        self._listener.room.see_others(backends, retired, not self.fleet_name)
         in_the_way = {pid for notice in others for pid in notice.in_the_way}
         self._shared.manager.delays.see_clients_elsewhere(in_the_way)
         self._usage_elsewhere = [dict(notice.usage) for notice in others]

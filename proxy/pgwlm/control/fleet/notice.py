@@ -28,6 +28,7 @@ class Notice(NamedTuple):
     in_the_way: tuple[int, ...] = ()  # the pids of its clients among the others' lock holders
     logins: tuple[str, ...] = ()  # of its clients
     signals: Mapping[str, Signalled] = MappingProxyType({})  # by ticket; answered as cancels are
+    retired: bool = False  # it takes no more logins
     # Only among the processes of a restart:
     connections: int = 0
     usage: Mapping[str, Usage] = MappingProxyType({})  # by queue
