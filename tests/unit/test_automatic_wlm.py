@@ -346,6 +346,28 @@ def test_a_crowd_of_new_lookups_is_not_tried_one_by_one():
     assert worst(lookups) < 0.2
 
 
+def test_a_quick_connection_passes_heavy_calls_of_the_function_that_it_calls():
+    server, call = VirtualServer(), "SELECT report(1)"
+    dashboard = server.connect()
+    server.complete(call, QUICK, times=5, cost=0.26, on=dashboard)
+    for _ in range(20):
+        server.flood(1, call, 2, cost=0.26, plain=False, on=server.connect())
+    server.run(30)
+    assert worst(stream(server, 10, call, gap=0.5, cost=0.26, on=dashboard)) < 0.1
+    assert fmean(server.busy[-500:]) < 4
+
+
+def test_a_quick_connection_gets_a_try_in_spite_of_its_plan_but_a_crowd_of_them_does_not():
+    server, _ = flooded()
+    clients = [server.connect() for _ in range(12)]
+    for client in clients:
+        server.complete("panel", QUICK, on=client)
+    assert server.complete("overestimated", QUICK, cost=1e7, on=clients[0]).response < 0.1
+    models = [server.submit(f"model{n}", 30, on=client) for n, client in enumerate(clients)]
+    server.run(1)
+    assert sum(job.running for job in models) <= 2
+
+
 def test_a_fingerprint_has_one_try():
     server = VirtualServer()
     server.flood(2, "heavy", 10, user="bi")

@@ -108,8 +108,8 @@ class Scheduler:
         query.home.admitted_over_limit += 1
         return self.admit(query, now)
 
-    def admit_overdue(self, query: Query, now: float) -> None:
-        """At its fair limit. The cores are all taken, so parallel workers would only crowd them."""
+    def admit_beside_others(self, query: Query, now: float) -> None:
+        """In an automatic queue. The cores are all taken, so workers would only crowd them."""
         self.admit_over_limit(query, now)
         self.capacity.withhold_workers(query, NEVER)
 
@@ -290,10 +290,15 @@ class Scheduler:
                 head = sort.line.first(self.obstacle)
                 if head is not None and self._moved(head):
                     continue
-                if head is None or not sort.is_due(head, now) or tries.has_sibling(head):
+                if head is None or tries.has_sibling(head):
+                    break
+                if not sort.is_due(head, ticket_of(head).predicted, now):
                     break
                 tries.begin(head, sort, now)
-                self._admit(head, head.home, sort.line, now, True, tried=True)
+                if sort.is_doubted:
+                    self.admit_beside_others(head, now)
+                else:
+                    self._admit(head, head.home, sort.line, now, True, tried=True)
         tries.forget_idle()
 
     def obstacle(self, query: Query) -> str:

@@ -51,4 +51,4 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
         if waited < _LEAST_WAIT or owed < ticket.predicted or scheduler.obstacle(query):
             continue
         if owed >= predictor.seconds(query):
-            scheduler.admit_overdue(query, now)
+            scheduler.admit_beside_others(query, now)

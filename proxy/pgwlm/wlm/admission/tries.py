@@ -27,15 +27,19 @@ SortKey = tuple[str, str, int, bool, bool]
 
 
 class Sort:
-    def __init__(self) -> None:
+    def __init__(self, is_doubted: bool) -> None:
+        self.is_doubted = (
+            is_doubted  # its tries are taken for as heavy as predicted, until they end
+        )
         self.line = Line(takes_turns=False)
         self.busy = 0  # its tries that run, and were not last seen asleep
         self.earned = 0  # tries that need no gap, for those that wait now
         self.tried_at = 0.0
         self._last_seconds = self._pause = 0.0
 
-    def is_due(self, query: Query, now: float) -> bool:
-        gap = max(BRIEF_SECONDS, query.client.record.heavy_seconds) * 2.0 ** (self.busy - 1)
+    def is_due(self, query: Query, predicted: float, now: float) -> bool:
+        length = predicted if self.is_doubted else query.client.record.heavy_seconds
+        gap = max(BRIEF_SECONDS, length) * 2.0 ** (self.busy - 1)
         return self.earned > 0 or now >= self.tried_at + max(self._pause, gap if self.busy else 0.0)
 
     def try_ended(self, seconds: float) -> None:
@@ -56,10 +60,11 @@ class Tries:
         step = int(_STEPS_PER_DOUBLING * math.log2(1 + max(0.0, query.cost)))
         record = query.client.record
         quick, heavy = record.quick >= PROVEN_AFTER, record.heavy_seconds > 0
-        key = (query.user, query.statement.kind, step, quick, heavy)
-        if key not in self.sorts:
-            self.sorts[key] = Sort()
-        return self.sorts[key]
+        return self._sort((query.user, query.statement.kind, step, quick, heavy), False)
+
+    def doubted(self, query: Query) -> Sort:
+        """A login's statements with weak evidence against them are all one sort."""
+        return self._sort((query.user, "", -1, False, False), True)
 
     def has_sibling(self, query: Query) -> bool:
         return query.profile in self._by_profile
@@ -81,7 +86,7 @@ class Tries:
         if query in self.busy:
             sort = self.busy[query]
             began = [each.since for each, its in self.busy.items() if its is sort]
-            if max(query.run.seconds, now - min(began)) < BRIEF_SECONDS:
+            if not sort.is_doubted and max(query.run.seconds, now - min(began)) < BRIEF_SECONDS:
                 sort.earned += _EARNED_BY_ENDING
             self._remove(query).try_ended(query.run.seconds)
 
@@ -89,6 +94,11 @@ class Tries:
         for sort in self.sorts.values():
             sort.earned = 0
         self.sorts = {key: sort for key, sort in self.sorts.items() if sort.busy or sort.line.size}
+
+    def _sort(self, key: SortKey, is_doubted: bool) -> Sort:
+        if key not in self.sorts:
+            self.sorts[key] = Sort(is_doubted)
+        return self.sorts[key]
 
     def _remove(self, query: Query) -> Sort:
         self._by_profile.pop(query.profile, None)

@@ -152,7 +152,9 @@ class WaitingRoom:
         if auto and predictor.is_unknown(query) and not query.statement.light:
             return self.tries.sort_of(query).line
         line = self._lane.line_for(query, predicted)
-        return self.overtaking if line is None and auto else line
+        if line is not None or not auto:
+            return line
+        return self.tries.doubted(query).line if predictor.is_doubted(query) else self.overtaking
 
     def _join_shortcut(self, line: Line, query: Query, predicted: float) -> Place:
         if self._lane.has_line(line):

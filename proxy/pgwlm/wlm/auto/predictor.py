@@ -89,6 +89,18 @@ class Predictor:
         heavy = profile.high >= BRIEF_SECONDS or not self.is_cheap(query.cost)
         return not (profile.runs or heavy or was_restarted(query))
 
+    def is_doubted(self, query: Query) -> bool:
+        """Whether its connection has just been quick, and only weak evidence is against it.
+
+        That is a plan alone, or runs that differ by arguments which the plan can't see into.
+        """
+        profile = self.profile(query)
+        if query.client.record.quick == 0 or was_restarted(query):
+            return False
+        if profile.runs == 0:
+            return profile.high < BRIEF_SECONDS
+        return profile.erratic > 0 and self.is_cheap(query.cost)
+
     def is_cheap(self, cost: float) -> bool:
         return cost * self.seconds_per_cost < BRIEF_SECONDS
 
@@ -118,7 +130,7 @@ class Predictor:
             return profile.slow_seconds * cost / profile.slow_cost
         if cost > _OPAQUE_COST:
             return min(profile.typical, cost * self.seconds_per_cost)
-        return profile.typical
+        return max(profile.typical, query.client.record.heavy_seconds)  # nothing else tells which
 
     def _is_much_cheaper(self, profile: Profile, cost: float) -> bool:
         """Than its slow runs, whose plans are known only if they had to wait."""
