@@ -1,5 +1,6 @@
 """Backends that pass between clients: nothing is lost, and nothing reaches the next client."""
 
+import psycopg
 import pytest
 
 from tests.harness import background, run_pgwlm, wait_until, wire
@@ -84,6 +85,35 @@ def test_row_security_on_a_custom_setting(db, proxy, mode):
     for name, client in [*clients.items()] * 2:
         rows = client.execute("SELECT tenant FROM docs").fetchall()
         assert rows == ([] if name == "nobody" else [(name,)])
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        ["SET LOCAL app.tenant = '{}'"],
+        ["SET LOCAL work_mem = '5MB'", "SET LOCAL app.tenant = '{}'", "SET LOCAL app.plan = 'a'"],
+        ["SELECT set_config('app.plan', 'a', true)", "SELECT set_config('app.tenant', '{}', true)"],
+    ],
+)
+def test_in_auto_mode_clients_that_all_set_the_same_names_all_find_a_backend(proxy, opening):
+    p = proxy(pool("auto", 3))
+    for number, client in enumerate([p.wire() for _ in range(7)]):
+        for sql in ["BEGIN", *opening]:
+            assert "E" not in client.query(sql.format(number)).tags
+        assert client.query("SELECT current_setting('app.tenant')").rows == [(str(number),)]
+        client.query("COMMIT")
+
+
+def test_in_auto_mode_a_client_that_would_find_anothers_parameter_gets_an_error_instead(proxy):
+    p = proxy(pool("auto", 1))
+    first, second = p.connect(), p.connect()
+    first.execute("BEGIN; SELECT 1")
+    first.execute("SET LOCAL app.tenant = '1'")
+    first.execute("COMMIT")
+    second.execute("BEGIN")
+    second.execute("SET LOCAL work_mem = '5MB'")
+    with pytest.raises(psycopg.OperationalError, match=r"others have set app\.tenant"):
+        second.execute("SELECT current_setting('app.tenant', true)")
 
 
 def test_in_auto_mode_a_client_never_finds_a_custom_parameter_that_it_has_not_set(proxy):

@@ -14,7 +14,6 @@ from pgwlm.session.server_connection import Keeper, ServerConnection, Tenant
 
 NO_LIMIT: Final = 1 << 30
 _SMALL: Final = 8  # a pool this small shrinks only if none is larger, as it can't grow again
-_PEAK_SECONDS: Final = 60.0  # a pool's peak is remembered for one to two times this
 
 
 class Pools:
@@ -30,6 +29,7 @@ class Pools:
         self.wait_seconds = 0.0
         self.cramped: dict[Pool, None] = {}  # they found no room for one more backend
         self._admitting: deque[Tenant] = deque()
+        self._newest: Pool | None = None  # that of the last login
 
     def configure(self, mode: str, limit: int, is_strict: bool) -> None:
         self.mode, self.is_strict = mode, is_strict
@@ -43,7 +43,7 @@ class Pools:
         if pool is None:
             pool = self.all[key] = Pool(self, key, mode)
         assert tenant.connection is not None
-        pool.tenants[tenant] = None
+        pool.tenants[tenant], self._newest = None, pool
         pool.may_open = True  # whatever stopped the proxy's own login, such as a restart, is over
         pool.add(tenant.connection)
         if self.is_strict and self.size > self.limit:
@@ -64,10 +64,12 @@ class Pools:
         while self.size + wanted > self.limit:
             for pool in self.all.values():
                 pool.crowd()
-            ranked = sorted(self.all.values(), key=Pool.rank, reverse=True)
+            ranked = sorted(self.all.values(), key=lambda it: it.rank(self._newest), reverse=True)
             givers = [pool for pool in ranked if pool is not grower]
             largest = max([len(pool.connections) for pool in ranked if not pool.is_jammed()] or [0])
-            if not any(pool.close_one(wanted > 0, min(largest, _SMALL + 1)) for pool in givers):
+            # Unless the operator has set the limit, a newcomer is refused as the server would do.
+            kept = min(_SMALL, max(largest - 1, 0 if self.is_strict else self.limit // 4))
+            if not any(pool.close_one(wanted > 0, kept) for pool in givers):
                 break
         while len(self._admitting) > max(0, self.size - self.limit):
             self._admitting.popleft().wake()
@@ -104,24 +106,23 @@ class Pool(Keeper):
         self._warmest: ServerConnection | None = None  # the last to have run long work
         self._line = BackendLine(pools.clock)
         self._give = self._give_one_to
-        self._peak = self._last_peak = 0
-        self._peak_ends = 0.0
 
     def waiting(self) -> int:
         return len(self._line.waiters())
 
-    def spare(self) -> int:
-        busy = len(self.connections) - len(self._idle)
-        return len(self.connections) - max(self._peak, self._last_peak, busy + 1, _SMALL)
-
     def is_jammed(self) -> bool:
         return self._line.is_jammed()
 
-    def rank(self) -> tuple[int, int]:
-        """Room is taken from the pool with most to spare, or else from the largest."""
+    def rank(self, newest: "Pool | None") -> tuple[int, int]:
+        """Room is taken from the largest pool, and last from one that would begin to share by it.
+
+        A client in `auto` that has lost its backend for good may find none for its first write.
+        """
         if self.is_jammed():  # all that it could give is the backend that its other clients live on
             return -1, 0
-        return max(0, self.spare()), len(self.connections) - self._line.long_holders()
+        usable = len(self.connections) - self._line.long_holders()
+        shares = self.mode == "transaction" or len(self.tenants) > len(self.connections)
+        return int(usable > _SMALL and (shares or self is newest)), usable
 
     def crowd(self) -> None:
         if not self.is_shared:
@@ -156,14 +157,14 @@ class Pool(Keeper):
         connection.socket.close()
         self.remove(connection)
 
-    def close_one(self, for_another_pool: bool, least: int) -> bool:
-        """The coldest that can be spared. Unless it can log in again, it must have `least`."""
+    def close_one(self, for_another_pool: bool, kept: int) -> bool:
+        """The coldest that can be spared. Unless it can log in again, it keeps `kept`."""
         usable = len(self.connections) - self._line.long_holders()
         if self.mode == "session":
             return False
-        if (for_another_pool and self.spare() <= 0 and self._line.has_waiters()) or not self._idle:
+        if (for_another_pool and self._line.has_waiters()) or not self._idle:
             return False
-        is_last = usable <= 1 or len(self.connections) < least
+        is_last = usable <= 1 or len(self.connections) <= kept
         if is_last and not (self.may_open and all(each.can_open() for each in self.tenants)):
             return False
         for connection in sorted(self.connections, key=lambda each: not each.is_warm)[::-1]:
@@ -208,12 +209,12 @@ class Pool(Keeper):
         if pools.cramped:
             pools.wake_cramped(self)
         if pools.size < pools.limit and len(self.tenants) <= len(self.connections):
-            self.is_shared = any(each.connection is None for each in self.tenants)
+            self.is_shared = any(each.connection is None or each.foreign for each in self.tenants)
 
     def pin(self, tenant: Tenant) -> None:
         self._line.hold(tenant, len(self._idle))
 
-    def claim(self, tenant: Tenant, now: float) -> None:
+    def claim(self, tenant: Tenant) -> None:
         """It keeps its backend if it may. Otherwise it gets one now, or waits in line."""
         connection = tenant.connection
         if connection is not None:
@@ -221,17 +222,21 @@ class Pool(Keeper):
                 self._idle.pop(connection, None)
                 connection.contents.define(tenant.names)
                 self._line.hold(tenant, len(self._idle))
-                self._note_use(now)
                 return
             self._vacate(connection)
             self._idle[connection] = None
         self._line.join(tenant)
         self.dispatch()
-        self._note_use(now)
 
-    def has_room(self, tenant: Tenant) -> bool:
-        is_busy = tenant.connection is not None and tenant.connection not in self._idle
-        return self._line.has_room(tenant, len(self._idle) + int(is_busy))
+    def is_misplaced(self, tenant: Tenant) -> bool:
+        """Whether it had better leave the backend that it is using, if it can."""
+        own = tenant.connection
+        if not self._has_room(tenant):
+            return True
+        if own is None or self._fits(own, tenant):
+            return False
+        others = [each for each in self._unpinned() if each is not own]
+        return any(self._fits(it, tenant) or it.contents.names > tenant.names for it in others)
 
     def withdraw(self, tenant: Tenant) -> None:
         self._line.withdraw(tenant)
@@ -266,8 +271,12 @@ class Pool(Keeper):
         while self._idle and self._line.serve_next(len(self._idle), self._give):
             pass
 
+    def _has_room(self, tenant: Tenant) -> bool:
+        is_busy = tenant.connection is not None and tenant.connection not in self._idle
+        return self._line.has_room(tenant, len(self._idle) + int(is_busy))
+
     def _may_keep(self, connection: ServerConnection, tenant: Tenant) -> bool:
-        if not (self._fits(connection, tenant) and self.has_room(tenant)):
+        if not (self._fits(connection, tenant) and self._has_room(tenant)):
             return False
         return connection.is_warm or self._warm_one_for(tenant) is None
 
@@ -293,6 +302,7 @@ class Pool(Keeper):
                 found = connection
                 if connection.contents.names == tenant.names:
                     break
+        found = found or self._last_resort_for(tenant)
         if found is None:
             return False
         del self._idle[found]
@@ -304,6 +314,18 @@ class Pool(Keeper):
         self._line.hold(tenant, len(self._idle))
         tenant.move_in(found)
         return True
+
+    def _last_resort_for(self, tenant: Tenant) -> ServerConnection | None:
+        """A client that is only setting things will most likely go on to set what others have."""
+        if tenant.may_read_settings or not self.is_shared:
+            return None
+        alike = [each for each in self._idle if each.contents.names > tenant.names]
+        if not alike or any(self._fits(each, tenant) for each in self._unpinned()):
+            return None
+        return min(alike, key=lambda each: len(each.contents.names))
+
+    def _unpinned(self) -> list[ServerConnection]:
+        return [each for each in self.connections if not (each.holder and each.holder.pinned_by)]
 
     def _is_idle(self, connection: ServerConnection) -> bool:
         holder = connection.holder
@@ -327,11 +349,7 @@ class Pool(Keeper):
         """Whether it is the last backend that would do for some client."""
         if self.mode == "transaction":
             return False
-        others = {
-            each.contents.names
-            for each in self.connections
-            if each is not connection and not (each.holder is not None and each.holder.pinned_by)
-        }
+        others = {each.contents.names for each in self._unpinned() if each is not connection}
         if connection.contents.names in others:
             return False
         movers = [each for each in self.tenants if each is not besides and not each.pinned_by]
@@ -339,8 +357,3 @@ class Pool(Keeper):
 
     def _resized(self) -> None:
         self._line.resize(len(self.connections), len(self.tenants))
-
-    def _note_use(self, now: float) -> None:
-        if now >= self._peak_ends:
-            self._last_peak, self._peak, self._peak_ends = self._peak, 0, now + _PEAK_SECONDS
-        self._peak = max(self._peak, len(self.connections) - len(self._idle))

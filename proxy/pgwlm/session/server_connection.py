@@ -78,6 +78,8 @@ class Tenant:
         self.login = login
         self.connection: ServerConnection | None = None
         self.names = NO_NAMES  # the custom parameters that it has set, or is about to
+        self.foreign = NO_NAMES  # those that only its backend has, so it must read no setting there
+        self.may_read_settings = True  # in what it last claimed a backend for
         self.wants = 0  # the kind of work that it last claimed a backend for
         self.pinned_by = ""  # why it can't leave its backend
 

@@ -10,7 +10,7 @@ from pgwlm.session.belongings import Belongings
 from pgwlm.session.link import ServerSocket
 from pgwlm.session.pools import Pool
 from pgwlm.session.request import Batch, Request
-from pgwlm.session.server_connection import ServerConnection, Tenant
+from pgwlm.session.server_connection import NO_NAMES, ServerConnection, Tenant
 from pgwlm.session.steps import labels
 from pgwlm.session.steps.asking import Context
 from pgwlm.session.waiting import EVENT, Step
@@ -62,12 +62,14 @@ class Tenancy(Tenant):
 
     def move_in(self, connection: ServerConnection) -> None:
         self.connection, self._is_new, self._resting = connection, True, False
+        if connection.contents.names and self._belongings.mode == "auto":
+            self.foreign = connection.contents.names - self.names
         self._backend.use(connection.socket)
         self._context.manager.change_backend(self.client, connection.pid)
         self.wake()
 
     def move_out(self) -> None:
-        connection, self.connection = self.connection, None
+        connection, self.connection, self.foreign = self.connection, None, NO_NAMES
         if connection is not None and not self._is_new:
             self._belongings.leave_on(connection.contents)
             connection.contents.used_by = self if self._belongings.has_used else None
@@ -116,11 +118,20 @@ class Tenancy(Tenant):
         if query is not None:
             kind = query.statement.fingerprint if self._context.manager.is_short(query) else LONG
         if self._belongings.settings or effects is not None:
-            self.names = self._belongings.names_after(request)
+            self.names |= self._belongings.names_after(request)
+        self.may_read_settings = request is not None and _may_read_settings(request)
         could_move = self._resting
         if could_move or kind == LONG or self.wants == BEGINS or self.wants == NO_WORK:
             self.wants = kind  # a transaction keeps that of its first statement
         yield from self._claim(wanted)
+        if self.foreign:
+            self.foreign -= self.names
+            if self.foreign and self.may_read_settings:
+                name = min(self.foreign)
+                self._fail(
+                    f"sorry, too many clients already: others have set {name} on every backend"
+                )
+                yield EVENT
         may_ask = could_move and kind != LONG and self._belongings.mode == "auto"
         if work is None or not (may_ask and self._is_ready() and wanted()):
             return
@@ -199,13 +210,13 @@ class Tenancy(Tenant):
     def _claim(self, wanted: Callable[[], bool]) -> Step[None]:
         context, pool = self._context, self.pool
         assert pool is not None
-        if not (self._resting or pool.has_room(self)):  # it must leave its backend, if it can
+        if not self._resting and pool.is_misplaced(self):
             names, wants = self.names, self.wants
             while (resting := self.rest(True)) is not None:
                 yield from resting
             self.names, self.wants = names, wants
         began = context.clock()
-        pool.claim(self, began)
+        pool.claim(self)
         if not self._is_ready():
             yield from self._wait(pool, began, wanted)
             context.shared.pools.wait_seconds += context.clock() - began
@@ -263,3 +274,15 @@ class Tenancy(Tenant):
             REFUSED if too_many else DISCONNECTED, sqlstate, message, "", _HINT if too_many else ""
         )
         self.wake()
+
+
+def _may_read_settings(request: Request) -> bool:
+    """Anything may, through a policy or a view, but a lone BEGIN, SET, set_config or COMMIT."""
+    batch, work, effects = request.batch, request.work, request.batch.effects
+    if effects is None or effects.keeps or batch.statements != 1 or not batch.closed:
+        return request.runs or not batch.closed
+    if work is not None and not (
+        work.statement.light and b"current_setting" not in work.text.lower()
+    ):
+        return True
+    return not (effects.sets or effects.controls_transaction)

@@ -35,6 +35,25 @@ def test_a_burst_of_pinned_clients_does_not_wear_down_a_smaller_pool(start):
     assert sizes(world)[0] == 4
 
 
+def test_in_auto_mode_a_crowd_of_newcomers_shares_among_itself(start):
+    world, _ = start(pooled(40, "auto"))
+    for _ in range(24):
+        world.connect()
+    for _ in range(40):
+        world.connect("crowd")
+    assert sizes(world) == [25, 15]
+
+
+def test_with_no_pool_size_many_small_logins_leave_a_pool_its_eight_backends(start):
+    world, _ = start(pooled(32, "auto"))
+    world.shared.pools.configure("auto", 32, False)
+    for _ in range(15):
+        world.connect()
+    for number in range(32):
+        world.connect(f"role{number}")
+    assert sizes(world)[0] == 8
+
+
 def test_a_change_of_mode_applies_to_new_logins_only(start):
     world, first = start(pooled(1))
     second = world.connect()
