@@ -17,7 +17,7 @@ class TcpRelay(ThreadedServer):
         self.delay = 0.0
         self.connect_delay = 0.0
         self.refusing = False
-        self._target_port = target_port
+        self.target_port = target_port
         self._flowing = threading.Event()
         self._flowing.set()
         self._sockets = set()
@@ -45,7 +45,7 @@ class TcpRelay(ThreadedServer):
             if self.refusing:
                 return
             time.sleep(self.connect_delay)
-            with socket.create_connection((LOOPBACK, self._target_port)) as server:
+            with socket.create_connection((LOOPBACK, self.target_port)) as server:
                 self._sockets |= {client, server}
                 answers = background(self._pump, server, client)
                 self._pump(client, server)

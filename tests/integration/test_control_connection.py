@@ -10,8 +10,8 @@ from pgwlm.control import channel
 from pgwlm.control.monitor import Monitor
 from pgwlm.policy.model import Policy, Queue
 from pgwlm.policy.settings import Settings
+from pgwlm.session.steps.labels import SERVER
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import Client, Owner
 from tests.harness import CONTROL_ROLE, wait_until
 from tests.harness.policy import rule
 from tests.integration.monitoring import aborted, watched
@@ -90,16 +90,16 @@ async def until(condition):
 def test_after_a_change_of_upstream_old_pids_are_left_alone(db, new_db):
     standby = {"synchronous_standby_names": "absent", "synchronous_commit": "local"}
     other = new_db({"max_connections": 33, **standby})
-    bystander, victim = other.connect(), other.connect()
+    victim = other.connect()
+    old, new = (each.value(f"SELECT {SERVER}::text") for each in (db, other))
 
     async def scenario(monitor, manager, settings):
         assert monitor.server_version == db.admin.info.server_version
-        namesake = Client(Owner(), bystander.info.backend_pid, "alice", "test", "")
-        manager.connect(namesake)
+        assert monitor.watches(old)
         monitor.reload(replace(settings, upstream=other.url(CONTROL_ROLE)))
         await until(lambda: monitor.connected)
         assert monitor.connection_room == 30
-        assert not await monitor.terminate(namesake.pid)
+        assert monitor.watches(new) and not monitor.watches(old)
         assert not await monitor.terminate(other.admin.info.backend_pid)  # a superuser's
 
         pid = victim.info.backend_pid
@@ -110,7 +110,6 @@ def test_after_a_change_of_upstream_old_pids_are_left_alone(db, new_db):
         assert await monitor.terminate(pid)
 
     watch(db.url(CONTROL_ROLE), scenario)
-    assert bystander.execute("SELECT 1").fetchone() == (1,)
 
 
 def test_installing_the_probe_counts_without_a_restart(db):

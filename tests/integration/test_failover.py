@@ -149,3 +149,24 @@ def test_a_promoted_host_that_libpq_would_choose_is_moved_to(new_db, new_replica
     wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary", 5)
     p.wait_for_log(f"127.0.0.1:{db.port} runs as a primary, but")
     p.wait_for_metric("pgwlm_other_primaries", 1)
+
+
+def test_an_address_that_moves_takes_new_logins_and_pgwlm_along(
+    new_db, new_replica, proxy, tcp_relay
+):
+    db = new_db()
+    db.install()
+    standby, address = new_replica(db), tcp_relay(db.port)
+    policy = 'pool_mode = "transaction"\npool_size = 4\n'
+    p = proxy(policy, *upstream(address.port), "--fleet", "prod", db=db)
+    before = [p.connect() for _ in range(6)]
+    standby.sql("SELECT pg_promote()")
+    address.target_port = standby.port
+    after = [p.connect() for _ in range(3)]
+    for _ in range(3):
+        ports = [c.execute("SELECT inet_server_port()").fetchone()[0] for c in before + after]
+        assert ports == [db.port] * 6 + [standby.port] * 3
+
+    p.wait_for_log(f"127.0.0.1:{address.port} now leads to another server")
+    own = f"SELECT count(*) FROM pg_stat_activity WHERE usename = '{CONTROL_ROLE}'"
+    wait_until(lambda: (db.value(own), standby.sql(own)) == (0, "3"), "monitor, store and fleet")

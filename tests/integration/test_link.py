@@ -63,6 +63,12 @@ class Oversight:
     connection_room = server_version = None
     committed = False
 
+    def note_login(self, server):
+        pass
+
+    def watches(self, server):
+        return True
+
     async def terminate(self, pid):
         raise AssertionError("the backend should have been spared")
 

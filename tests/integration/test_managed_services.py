@@ -140,7 +140,8 @@ def test_an_ordinary_server_is_asked_for_a_pid_once_and_may_refuse(db, proxy):
     db.execute("GRANT EXECUTE ON FUNCTION pg_backend_pid TO PUBLIC")
     for _ in range(3):
         p.wire()
-    assert db.cluster.log()[start:].count("statement: SET TRANSACTION ISOLATION") == 2
+    asked = "statement: SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT"
+    assert db.cluster.log()[start:].count(asked) == 2
 
 
 @pytest.mark.parametrize("only_plain", [True, False])

@@ -200,6 +200,9 @@ class Client:
                 raise
             self._world.expects_faults.remove(type(error))
 
+    def reached(self, server):
+        pass
+
     def can_open_backends(self):
         return self._world.can_log_in
 

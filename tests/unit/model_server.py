@@ -372,6 +372,8 @@ class Backend:
             return [server.abilities]
         if "pg_db_role_setting" in sql:
             return [server.defaults]
+        if "pg_postmaster_start_time" in sql:
+            return [server.defaults[0]]
         if "pg_show_all_settings" in sql and "'session'" in sql:
             changed = {
                 name: value for name, value in settings.items() if DEFAULTS.get(name, "") != value

@@ -79,6 +79,7 @@ class Server:
         add_detour_metrics(self._web.metrics, manager.scaling, shared.cache)
         add_pool_metrics(self._web.metrics, shared.pools)
         self._fleet = Membership(shared, self._listener)
+        monitor.on_new_server = self._follow_monitor
         add_fleet_metrics(self._web.metrics, self._fleet)
         self._web.metrics.counter(
             "pgwlm_log_lines_dropped_total",
@@ -269,6 +270,10 @@ class Server:
         self._monitor.expects_standby = self._failover.expects_standby
         self._monitor.reload(settings)
         self._store.reload(settings)
+
+    def _follow_monitor(self) -> None:
+        self._store.reconnect()
+        self._fleet.reconnect()
 
     def _fail_over(self) -> None:
         self._listener.change_server(self._failover.upstream)

@@ -1,15 +1,15 @@
 """What the server is, and what it lets the control role see."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Final, NamedTuple
 
 from pgwlm.control.channel import Channel
 from pgwlm.control.probe import AS_MONITOR, AS_SUPERUSER, BY_FUNCTION, Probe
+from pgwlm.session.steps.labels import SERVER
 
 # The probe counts only if a superuser owns it: anyone else's code would run as the control role.
-_FACTS: Final = """
-    SELECT pg_postmaster_start_time(), pg_is_in_recovery(),
+_FACTS: Final = f"""
+    SELECT {SERVER}::text, pg_is_in_recovery(),
            current_setting('server_version_num')::int,
            current_setting('max_connections')::int
                - current_setting('superuser_reserved_connections')::int
@@ -36,7 +36,7 @@ class Size(NamedTuple):
 
 
 class Facts(NamedTuple):
-    started: datetime  # tells one server from another
+    server: str  # tells one from another
     standby: bool
     version: int
     connection_room: int

@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from typing import Final
 
 import asyncpg
@@ -24,9 +23,9 @@ from pgwlm.control.sources import dead_rules, metric_sources
 from pgwlm.control.survey import missing_privileges
 from pgwlm.policy.model import METRICS, Policy
 from pgwlm.policy.settings import Settings
-from pgwlm.policy.url import format_url, parse_url
+from pgwlm.policy.url import format_url, parse_url, place, servers
 from pgwlm.wlm.manager import WorkloadManager
-from pgwlm.wlm.query import Client, Query
+from pgwlm.wlm.query import Query
 from pgwlm.wlm.rules.metrics import metric_value
 from pgwlm.wlm.ticket import RUNNING
 
@@ -39,6 +38,10 @@ _RENICE_INTERVAL: Final = 0.01
 _STANDBY: Final = (
     "the upstream is a standby, so clients can only read, no history is stored and /readyz fails."
     " Name the primary, or list all hosts. If you mean it, add target_session_attrs=any to the URL."
+)
+_LEFT_BEHIND: Final = (
+    "%s now leads to another server, and pgwlm's own connections follow. The former one still runs,"
+    " and sessions that are open stay on it, unsampled. If this is a failover, stop it now."
 )
 _UNSAMPLED: Final = (
     "statements can't be sampled, so automatic queues go by predictions alone, and hold back only"
@@ -58,9 +61,10 @@ class Monitor:
         self.expects_standby = False
         self.failures = 0
         self.memory_pressure = False
+        self.on_new_server: Callable[[], None] = lambda: None
         self._settings = settings
         self._manager = manager
-        self._sampler = Sampler(manager, self._is_here)
+        self._sampler = Sampler(manager, lambda client: self.watches(client.server))
         self._cpu_priority = CpuPriority(manager.scheduler.predictor)
         self._counter = CoreCounter()
         self._size: Size | None = None
@@ -68,7 +72,7 @@ class Monitor:
         self._facts: Facts | None = None
         self._host = Host()
         self._host_read_at = -math.inf
-        self._servers: dict[Client, datetime] = {}  # the one that each client was first seen on
+        self._last_reached = ""  # the server of the latest login
         self._unmeasured: set[Query] = set()
         self._warned: list[str] = []
         self._contacted = asyncio.Event()
@@ -147,10 +151,16 @@ class Monitor:
     def reload(self, settings: Settings) -> None:
         before, self._settings = self._settings, settings
         if (before.upstream, before.cpu_priority) != (settings.upstream, settings.cpu_priority):
-            self._note_servers()
             self._disconnect()
             if self._watching is not None:
                 self._watching.cancel()
+
+    def note_login(self, server: str) -> None:
+        self._last_reached = server
+
+    def watches(self, server: str) -> bool:
+        """A backend that could not be asked for its server is taken to be on this one."""
+        return not server or (self._facts is not None and server == self._facts.server)
 
     async def cancel(self, pid: int) -> bool:
         return await self._ask_about(pid, _CANCEL)
@@ -177,8 +187,8 @@ class Monitor:
                 return None
 
     async def _ask_about(self, pid: int, sql: str) -> bool:
-        channel, client = self._channel, self._manager.clients.get(pid)
-        if channel is None or (client is not None and not self._is_here(client)):
+        channel = self._channel
+        if channel is None:
             return False
         try:
             rows = await channel.fetch(sql, pid)
@@ -187,7 +197,7 @@ class Monitor:
         return bool(rows and rows[0][0])
 
     async def _stay_connected(self) -> None:
-        while True:  # a reload cancels the task, to begin again with the new settings
+        while True:  # the task ends at a reload, and when the address leads to another server
             watching = asyncio.create_task(reconnecting(self._watch, _complaint, self._failed))
             self._watching = watching
             try:
@@ -208,6 +218,7 @@ class Monitor:
         self._sampler.forget_locks()
 
     async def _watch(self, connected: Callable[[], None]) -> None:
+        self._last_reached = ""
         try:
             channel = await Channel.open(self._settings.upstream)
         except FAILURES as failure:
@@ -235,6 +246,9 @@ class Monitor:
                 await self._sampler.sample_if_due(channel, interval)
                 await self._count_cores(channel)
                 if time.monotonic() - refreshed_at >= REFRESH_INTERVAL:
+                    if not self.watches(self._last_reached):
+                        log.warning(_LEFT_BEHIND, place(servers(self._settings.upstream)[0]))
+                        return
                     await self._refresh(channel, roles)
                     refreshed_at = time.monotonic()
                 await asyncio.sleep(min(FAST_INTERVAL, interval))
@@ -250,8 +264,9 @@ class Monitor:
 
     async def _learn(self, channel: Channel, facts: Facts) -> None:
         access = await find_access(channel, facts)
-        if self._facts is not None and self._facts.started != facts.started:
+        if self._facts is not None and self._facts.server != facts.server:
             self._counter = CoreCounter()
+            self.on_new_server()
         self._facts, self._sampler.access = facts, access
         self._manager.reads_are_measured = access.reads
         self._host, self._host_read_at = Host(), -math.inf
@@ -265,7 +280,6 @@ class Monitor:
         facts = await read_facts(channel)
         if facts != self._facts:
             await self._learn(channel, facts)
-        self._note_servers()
         probe = self._sampler.access.processes
         quiet = not manager.live and not self._host.memory_pressure
         if probe is not None and (not quiet or now - self._host_read_at >= _QUIET_HOST_INTERVAL):
@@ -289,16 +303,6 @@ class Monitor:
             if warning not in self._warned:
                 log.warning("%s", warning)
         self._warned = warnings
-
-    def _note_servers(self) -> None:
-        """After a failover or a new upstream, an old client's pid means someone else there."""
-        if self._facts is not None:
-            known, started = self._servers, self._facts.started
-            self._servers = {c: known.get(c, started) for c in self._manager.clients.values()}
-
-    def _is_here(self, client: Client) -> bool:
-        started = self._servers.get(client)
-        return started is None or (self._facts is not None and started == self._facts.started)
 
     async def _keep_house(self) -> None:
         """The work that must go on while the control connection hangs."""
@@ -332,7 +336,9 @@ class Monitor:
         return {
             query: sampled.get(query) or (query.client.pid,)
             for query in self._manager.live
-            if query.state == RUNNING and not query.run.replica and self._is_here(query.client)
+            if query.state == RUNNING
+            and not query.run.replica
+            and self.watches(query.client.server)
         }
 
     def _count_unmeasured(self, now: float) -> None:

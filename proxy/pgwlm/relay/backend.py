@@ -30,6 +30,7 @@ class Backend:
         self.channel = channel
         self.key: CancelRequest | None = None  # a server need not give one
         self.pid = 0
+        self.server = ""  # as `labels.SERVER`, once it has been asked
         self.was_passwordless = False
         self.parameters: dict[str, str] = {}
         self._greeting = bytearray()

@@ -106,6 +106,10 @@ class Connection:
             self._closed = True
             self._host.release(self)
 
+    def _place(self, backend: Backend, server: str) -> None:
+        backend.server = server
+        self._host.oversight.note_login(server)
+
     # The session's effects.
 
     def read_client(self, reading: bool) -> None:
@@ -123,6 +127,9 @@ class Connection:
     def close(self) -> None:
         self.client.close()
         self._release()
+
+    def reached(self, server: str) -> None:
+        self._place(self.backend, server)
 
     def can_open_replicas(self) -> bool:
         return self.credentials is not None
@@ -149,6 +156,8 @@ class Connection:
                 socket = BackendSocket(backend, self._host)
                 with suppress(Refusal, TimeoutError):
                     row = await asyncio.wait_for(backend.ask(sql), LOGIN_TIMEOUT)
+                if row:
+                    self._place(backend, row[0].decode())
             self.tell(opened, socket, row)
 
         self._host.spawn(open_one())

@@ -12,6 +12,12 @@ class Oversight(Protocol):
     def server_version(self) -> int | None:
         """As in server_version_num, once known."""
 
+    def note_login(self, server: str) -> None:
+        """The upstream's address has just led to that server."""
+
+    def watches(self, server: str) -> bool:
+        """Whether the control connection is to that server. On any other, a pid is another's."""
+
     async def cancel(self, pid: int) -> bool:
         """Call `pg_cancel_backend`, and say whether that worked."""
 

@@ -100,7 +100,9 @@ class BackendSocket:
         return await self._host.oversight.cancel(self.pid)
 
     def _is_watched(self) -> bool:
-        return self._backend.upstream.is_same_server(self._host.upstream)
+        backend, host = self._backend, self._host
+        is_at_address = backend.upstream.is_same_server(host.upstream)
+        return is_at_address and host.oversight.watches(backend.server)
 
     def _tell(self, event: Callable[..., None], *arguments: object) -> None:
         """A fault in the session that has this backend costs the backend, and so that session."""

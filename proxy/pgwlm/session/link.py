@@ -70,6 +70,9 @@ class Link(Protocol):
     def close(self) -> None:
         """Close the client's socket, after what was written has gone out."""
 
+    def reached(self, server: str) -> None:
+        """The login has shown which server it is on, as `labels.SERVER`."""
+
     def can_open_replicas(self) -> bool:
         """Whether the client's login left the proxy what it needs to log in again."""
 

@@ -111,6 +111,7 @@ class Client:
         self.database = database
         self.database_key = crc32(database.encode(errors="replace"))
         self.address = address
+        self.server = ""  # which one its backends are on; empty if unknown
         self.application_name = ""
         self.superuser = False
         self.login_roles: frozenset[str] = frozenset()  # used until all roles are next read

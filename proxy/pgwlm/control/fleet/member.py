@@ -62,7 +62,7 @@ class Member:
         self._changes_heard_of = 0
         self._usage_elsewhere: list[dict[str, Usage]] = []
         self._has_news = False
-        self._leaving = False
+        self._leaving = self._reconnecting = False
         self._watchdog: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
@@ -86,20 +86,23 @@ class Member:
         self._leaving = True
         self._woken.set()
 
+    def reconnect(self) -> None:
+        self._reconnecting = True
+        self._woken.set()
+
     def _failed(self) -> None:
         self.connected = False
         self.contacted.set()
 
     async def _take_part(self, connected: Callable[[], None]) -> None:
-        if self._leaving:
-            return
-        coordinator = await self._join(self._proxy, self._notified)
-        try:
-            self.cancels.secret = coordinator.secret
-            await self._keep_in_step(coordinator, connected)
-            await coordinator.leave()
-        finally:
-            coordinator.close()
+        while not self._leaving:
+            self._reconnecting = False
+            coordinator = await self._join(self._proxy, self._notified)
+            try:
+                self.cancels.secret = coordinator.secret
+                await self._keep_in_step(coordinator, connected)
+            finally:
+                coordinator.close()
 
     async def _keep_in_step(
         self, coordinator: Coordinator | BoardCoordinator, connected: Callable[[], None]
@@ -108,7 +111,7 @@ class Member:
         last_backends = None
         written_at = asked_at = time.monotonic()
         self._take_in(await coordinator.exchange(), None, asked_at)
-        while not self._leaving:
+        while not (self._leaving or self._reconnecting):
             asked_at = time.monotonic()
             notice = self._notice(asked_at)
             self._woken.clear()
@@ -141,6 +144,8 @@ class Member:
             last, written_at = notice, asked_at if beat else written_at
             connected()
             self._note_joined()
+        if self._leaving:
+            await coordinator.leave()
 
     async def _sleep_until(self, when: float) -> None:
         # The loop's timers count in milliseconds, and may be that much early.

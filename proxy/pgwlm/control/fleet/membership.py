@@ -59,6 +59,11 @@ class Membership:
         elif old is not None:
             old.fleet.disband(time.monotonic())
 
+    def reconnect(self) -> None:
+        """The same address may lead to another server now."""
+        if self.member is not None and self.member.fleet_name:
+            self.member.reconnect()
+
     async def leave(self) -> None:
         """Hand every slot back. If that takes too long, the leases expire by themselves."""
         running, self._running = self._running, None

@@ -75,6 +75,10 @@ class Store:
         self._live_written = self._expiry_due = 0.0
         self._notified()  # it may be in another fleet now
 
+    def reconnect(self) -> None:
+        """The same address may lead to another server now."""
+        self._connected_to = ("", "")
+
     def refresh(self, done: Callable[[], None]) -> None:
         """Call `done` once the tables show all that has happened so far, or after a short cap."""
         loop = asyncio.get_running_loop()
@@ -194,8 +198,8 @@ class Store:
         wanted = (url, "local" if self._settings.replica else "off")
         if self._connection is None or self._connection.is_closed() or wanted != self._connected_to:
             self._disconnect()
-            connection = self._connection = await connect(url, "pgwlm store")
             self._connected_to = wanted
+            connection = self._connection = await connect(url, "pgwlm store")
             # History never waits for a standby or someone's lock.
             await connection.execute(
                 f"SET synchronous_commit = {wanted[1]}; SET lock_timeout = '500ms';"

@@ -66,7 +66,8 @@ class Detour:
         # Hits come faster than any backend's replies, without bound.
         if read is None or context.frontend.full_since != NEVER or query.state == DONE:
             return None
-        names = repr((query.queue_name, query.client.database, len(query.text))).encode()
+        client = query.client
+        names = repr((query.queue_name, client.server, client.database, len(query.text))).encode()
         parts = [names, self._eligibility.digest, query.text, read.description, read.request]
         key = hashlib.sha256(b"".join(parts)).digest()
         cache = context.shared.current_cache()

@@ -13,16 +13,21 @@ READ_BACK: Final = b"".join([statement(f"SHOW {name}".encode()) for name in LABE
 # RESET defines a custom parameter, and keeps any default that the role or the client gave it.
 _DEFINE: Final = "".join([f"RESET {name};" for name in [*WLM_SETTINGS.values(), SIGNALLED_PIDS]])
 _SHOW: Final = "".join([f"SHOW {name};" for name in LABELS])
+# Tells one server from another behind one address. No setting changes how a numeric is written.
+SERVER: Final = "EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time())"
 # Backends are alike only if these were. A role or database that is made anew has another OID.
 # Hashed, as the client's encoding may be unable to spell them. Operators and casts would cost a
 # new backend more catalog lookups.
-_DEFAULTS: Final = """
-SELECT usesysid, datid, ARRAY(SELECT pg_catalog.hash_record_extended(s, '0')
+_DEFAULTS: Final = f"""
+SELECT {SERVER}, usesysid, datid, ARRAY(SELECT pg_catalog.hash_record_extended(s, '0')
     FROM pg_catalog.pg_db_role_setting s
     WHERE (pg_catalog.oideq(setrole, usesysid) OR pg_catalog.oideq(setrole, '0'))
     AND (pg_catalog.oideq(setdatabase, datid) OR pg_catalog.oideq(setdatabase, '0')))
 FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid());"""
-AT_OPENING: Final = (_DEFINE + _DEFAULTS).encode()  # for a backend that the proxy opens itself
+# Under a role's default of SERIALIZABLE, the snapshot could wait, or be refused on a standby.
+_START: Final = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;" + _DEFINE
+# For a backend that the proxy opens itself. The row begins with SERVER.
+AT_OPENING: Final = (_START + _DEFAULTS).encode()
 # From version 16 on, whoever creates a role is granted it, only to administer it.
 _OWN_ROLES: Final = """
 WITH RECURSIVE held(id) AS (
@@ -37,9 +42,13 @@ def read_at_login(context: Context) -> Step[list[bytes]]:
     """Returns its defaults. A simple Query is safe here, as the client has prepared nothing yet."""
     known = context.manager.knows_roles_of(context.state.login, context.clock())
     moves = context.shared.pools.mode != "session"
-    sql = _DEFINE + (_DEFAULTS if moves else "") + _SHOW + ("" if known else _OWN_ROLES)
+    sql = _START + (_DEFAULTS if moves else f"SELECT {SERVER};") + _SHOW
+    sql += "" if known else _OWN_ROLES
     answer = yield from ask(context.backend, messages.query(sql.encode()))
-    context.state.load_labels(answer.rows[int(moves) :])
+    if answer.rows:
+        server = context.state.client.server = answer.rows[0][0].decode()
+        context.waker.link.reached(server)
+    context.state.load_labels(answer.rows[1:])
     return answer.rows[0] if moves and answer.rows else []
 
 
