@@ -84,6 +84,19 @@ def test_a_round_that_has_had_its_time_rests_no_more(db, install, recorder, loop
     assert db.rows(STORED) == [(200, 200)]
 
 
+def test_a_change_of_server_during_a_round_lets_it_finish(install, recorder, monkeypatch):
+    install()
+    r = recorder()
+    write_totals = writer.Writer.write_totals
+
+    async def interrupted(self):
+        r.store.reconnect()
+        await write_totals(self)
+
+    monkeypatch.setattr(writer.Writer, "write_totals", interrupted)
+    assert r.write()
+
+
 def test_history_keeps_what_a_replay_needs(db, install, recorder):
     install()
     r = recorder()

@@ -186,17 +186,20 @@ class Store:
         return not hurried and len(self._backlog.batches) <= _BATCHES_WHILE_KEEPING_UP
 
     async def _expire(self) -> None:
-        if self._writer is not None and time.monotonic() >= self._expiry_due:
+        """On the round's own connection, even if the upstream has changed meanwhile."""
+        connection, writer = self._connection, self._writer
+        if connection and writer and time.monotonic() >= self._expiry_due:
             self._expiry_due = time.monotonic() + EXPIRY_INTERVAL
-            await self._budgets.expire(await self._connect())
-            if await self._writer.expire(self._settings.history_days):
+            await self._budgets.expire(connection)
+            if await writer.expire(self._settings.history_days):
                 self._expiry_due = 0.0
 
     async def _connect(self) -> asyncpg.Connection:
         url = self._settings.upstream
         # A read on a replica waits for all WAL before it, and WAL is sent only once flushed.
         wanted = (url, "local" if self._settings.replica else "off")
-        if self._connection is None or self._connection.is_closed() or wanted != self._connected_to:
+        connection = self._connection
+        if connection is None or connection.is_closed() or wanted != self._connected_to:
             self._disconnect()
             self._connected_to = wanted
             connection = self._connection = await connect(url, "pgwlm store")
@@ -206,7 +209,7 @@ class Store:
                 "SET statement_timeout = '5s'; SET idle_in_transaction_session_timeout = '10s'"
             )
             self.database = await connection.fetchval("SELECT current_database()")
-        return self._connection
+        return connection
 
     async def _open(self, connection: asyncpg.Connection) -> Writer:
         if await connection.fetchval("SELECT pg_is_in_recovery()"):
