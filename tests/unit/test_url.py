@@ -6,7 +6,7 @@ from psycopg.conninfo import conninfo_to_dict
 from pgwlm.control.password import find_password
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.load import load
-from pgwlm.policy.url import check_url, format_url, parse_url, servers
+from pgwlm.policy.url import check_url, format_url, parse_url, place, servers
 
 
 @pytest.mark.parametrize(
@@ -81,3 +81,8 @@ def test_where_the_password_comes_from(tmp_path):
     assert password(PGPASSFILE=str(file)) == "a:b\\"
     file.chmod(0o644)
     assert password(PGPASSFILE=str(file)) == ""
+
+
+def test_hosts_that_share_a_name_have_places_of_their_own():
+    found = servers("postgresql://db,db,/x?hostaddr=10.0.0.1,10.0.0.2,::1", {})
+    assert list(map(place, found)) == ["db:5432 (10.0.0.1)", "db:5432 (10.0.0.2)", "[::1]:5432"]

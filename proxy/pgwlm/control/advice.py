@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import asyncpg
 
-from pgwlm.policy.url import Options, place, servers
+from pgwlm.policy.url import Options, netloc, place, servers
 
 
 def refused_login(server: Options, error: asyncpg.PostgresError) -> str:
@@ -31,7 +31,10 @@ def _password_advice(server: Options) -> str:
 async def install_advice(connection: asyncpg.Connection, url: str) -> str:
     """For the database and the role of `connection`, which was made from `url`."""
     ((database, role),) = await connection.fetch("SELECT current_database(), current_user")
-    address = quote(place(servers(url)[0]), safe=":[]")  # a socket's directory has slashes
+    server = servers(url)[0]
+    address = quote(netloc(server), safe=":[]")  # a socket's directory has slashes
     admin_url = f"postgresql://ADMIN@{address}/{quote(database, safe='')}"
+    if server["hostaddr"] not in ("", server["host"]):
+        admin_url += f"?hostaddr={quote(server['hostaddr'], safe=':')}"
     command = shlex.join(["pgwlm", "install", "--upstream", admin_url, "--control-role", role])
     return f"With an administrator's role in place of ADMIN, run: {command}"

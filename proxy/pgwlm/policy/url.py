@@ -155,7 +155,12 @@ def narrowed(url: str, server: Options) -> str:
 
 
 def place(server: Options) -> str:
-    """For a message."""
+    """Names a host in messages, and tells it from the others. Several may share a name."""
+    address = server["hostaddr"]
+    return netloc(server) + (f" ({address})" if address not in ("", server["host"]) else "")
+
+
+def netloc(server: Options) -> str:
     host = server["host"] or "localhost"
     return f"[{host}]:{server['port']}" if ":" in host else f"{host}:{server['port']}"
 

@@ -33,7 +33,7 @@ async def open_again(
 ) -> Backend | None:
     """Without `credentials`, for a login that needed none."""
     authenticate = _expect_no_question if credentials is None else credentials.authenticate
-    place = f"{upstream.host}:{upstream.port}"
+    place = upstream.place
     try:
         async with asyncio.timeout(LOGIN_TIMEOUT):
             return await log_in(upstream, startup, authenticate)

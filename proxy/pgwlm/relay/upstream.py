@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pgwlm.policy.errors import ConfigError
-from pgwlm.policy.url import Options, servers
+from pgwlm.policy.url import Options, place, servers
 from pgwlm.relay.certificate import ALPN
 from pgwlm.relay.channel import Channel
 from pgwlm.wire.messages import ProtocolError
@@ -99,6 +99,10 @@ class Upstream:
     @property
     def requires_tls(self) -> bool:
         return all(self.attempts)
+
+    @property
+    def place(self) -> str:
+        return place({"host": self.host, "hostaddr": self.address, "port": str(self.port)})
 
     def is_same_server(self, other: "Upstream") -> bool:
         return (self.host, self.address, self.port) == (other.host, other.address, other.port)
