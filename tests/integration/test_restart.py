@@ -372,3 +372,16 @@ def test_a_cancel_in_sql_reaches_a_statement_that_waits_in_another_process(
     holder.read_until("N")
     gate.open()
     assert [each.read_until().error for each in (old, holder)] == [None, None]
+
+
+def test_a_reload_that_reaches_the_old_process_during_a_restart_is_passed_on(restarting):
+    p = restarting(SLOTS % 1)
+    start = len(p.log())
+    restarted = background(p.restart)
+    client = p.connect()
+    p.wait_for_log("control connection is up", start=start)  # the new process has read the file
+    p.config_path.write_text((SLOTS % 1).replace("main", "edited"))
+    os.kill(p.pids[0], signal.SIGHUP)
+    assert restarted.result()
+    p.wait_for_log("queues: edited", start=start)
+    client.execute("SELECT 1")

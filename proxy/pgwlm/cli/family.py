@@ -1,6 +1,7 @@
 """The processes of one proxy. After a restart there are several, until the old ones' clients leave.
 
-The newest one leads: it takes new clients, and passes reloads and a stop on to the others.
+The newest one leads: it takes new clients, and passes reloads and a stop on to the others. An old
+one passes SIGHUP on to its successor, since the sender may not know of the restart yet.
 """
 
 import asyncio
@@ -11,14 +12,20 @@ from contextlib import suppress
 from pgwlm.cli.handover import Bequest
 from pgwlm.control.fleet.board import Board
 
+RELOAD_ALONE = signal.SIGUSR1  # from the leader. A SIGHUP would be passed back to it
+
 
 class Family:
     def __init__(self, bequest: Bequest | None) -> None:
-        self.retired = False
+        self._successor = 0
         self._board = Board(bequest.board) if bequest else None
         self._elders = bequest.elders if bequest else []
         if self._board:
             self._board.lead(True)
+
+    @property
+    def retired(self) -> bool:
+        return bool(self._successor)
 
     @property
     def elders(self) -> list[int]:
@@ -40,14 +47,22 @@ class Family:
         self._board = self._board or Board.create()
         return self._board
 
-    def retire(self) -> None:
-        self.retired, self._elders = True, []
+    def retire(self, successor: int) -> None:
+        self._successor, self._elders = successor, []
         self.board().lead(False)
 
     def pass_on(self, number: signal.Signals) -> None:
         for pid in self.elders:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
+
+    def pass_reload_to_successor(self) -> bool:
+        """False if it has exited."""
+        with suppress(ProcessLookupError):
+            if self.board().is_alive(self._successor):
+                os.kill(self._successor, signal.SIGHUP)
+                return True
+        return False
 
     async def wait_for_elders(self, seconds: float) -> None:
         with suppress(TimeoutError):

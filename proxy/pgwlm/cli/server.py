@@ -14,7 +14,7 @@ from typing import Any
 
 from pgwlm.cli import logs, systemd
 from pgwlm.cli.configuration import Sources
-from pgwlm.cli.family import Family
+from pgwlm.cli.family import RELOAD_ALONE, Family
 from pgwlm.cli.handover import START_SECONDS, Bequest, Predecessor, Successor, socket_key
 from pgwlm.control.failover import Failover
 from pgwlm.control.fleet.membership import Membership
@@ -45,6 +45,7 @@ OBSERVED_LOG_SECONDS = 10.0  # at least, between two counts of what observed que
 MAX_ANNOUNCED = 20  # of the changes that operators have made
 
 _STOP = (signal.SIGTERM, signal.SIGINT)
+_RETIRED = "another process has taken over already; signal that one"
 
 
 class Server:
@@ -95,7 +96,7 @@ class Server:
         """Serve until told to stop, or until replaced. Raises ConfigError if it can't start."""
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_log_unhandled)
-        for number in (signal.SIGHUP, signal.SIGUSR2, *_STOP):
+        for number in (signal.SIGHUP, RELOAD_ALONE, signal.SIGUSR2, *_STOP):
             loop.add_signal_handler(number, self._signalled, number)
         async with AsyncExitStack() as parts:
             await self._start(parts)
@@ -143,7 +144,7 @@ class Server:
         self._tick()
         await self._web.start(http_sockets, bequest.console_token if bequest else "")
         self._announce()
-        self._family.pass_on(signal.SIGHUP)  # the file may have changed, and the lower limit holds
+        self._family.pass_on(RELOAD_ALONE)  # the file may have changed, and the lower limit holds
         if not bequest:  # a restart never stops being ready
             systemd.notify("READY=1")
 
@@ -176,7 +177,10 @@ class Server:
     async def _serve(self) -> None:
         """Every change of course is made here, one at a time."""
         while (number := await self._next_signal()) not in _STOP:
-            if number == signal.SIGHUP:
+            if number == signal.SIGHUP and self._family.retired:
+                if not self._family.pass_reload_to_successor():
+                    log.error("reload failed, and nothing has changed: %s", _RETIRED)
+            elif number in (signal.SIGHUP, RELOAD_ALONE):
                 await self._reload()
             elif number == signal.SIGUSR2:
                 await self._restart()
@@ -252,7 +256,7 @@ class Server:
         self._follow(settings)
         await self._fleet.follow(settings, self._family.board_in_use)
         self._web.reloads.note()
-        self._family.pass_on(signal.SIGHUP)
+        self._family.pass_on(RELOAD_ALONE)
         if not self._family.retired:
             self._announce()
             log.info("reloaded")
@@ -283,7 +287,7 @@ class Server:
 
     async def _restart(self) -> None:
         if self._family.retired or os.getpid() == 1:
-            cause = "another process has taken over already; signal that one"
+            cause = _RETIRED
             if not self._family.retired:
                 cause = "the container would end with this process; replace the container instead"
             log.error("restart failed, and nothing has changed: %s", cause)
@@ -293,7 +297,8 @@ class Server:
             await asyncio.to_thread(self._in_force.check_file_is_whole)
             await self._fleet.follow(self._settings, self._family.board())
             with await asyncio.to_thread(Successor, self._bequeath()) as successor:
-                if not await _finishes(successor.wait_until_ready(), self._told_to_stop.wait()):
+                await _finishes(successor.wait_until_ready(), unless=self._told_to_stop.wait())
+                if self._told_to_stop.is_set():
                     return
                 successor.go()
         except (ConfigError, OSError) as error:
@@ -301,7 +306,7 @@ class Server:
             return
         systemd.notify(f"MAINPID={successor.pid}")
         self._listener.stop_accepting()
-        self._family.retire()
+        self._family.retire(successor.pid)
         self._retired_at = time.monotonic()
         logs.mark_as_old()
         log.info(
