@@ -1,5 +1,8 @@
 """Connection URLs, with libpq as the oracle."""
 
+import os
+import select
+
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
@@ -86,3 +89,13 @@ def test_where_the_password_comes_from(tmp_path):
 def test_hosts_that_share_a_name_have_places_of_their_own():
     found = servers("postgresql://db,db,/x?hostaddr=10.0.0.1,10.0.0.2,::1", {})
     assert list(map(place, found)) == ["db:5432 (10.0.0.1)", "db:5432 (10.0.0.2)", "[::1]:5432"]
+
+
+def test_a_password_command_that_hangs_is_killed_with_its_children(monkeypatch, tmp_path):
+    monkeypatch.setattr("pgwlm.control.password.COMMAND_SECONDS", 0.5)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (server,) = servers("postgresql://u@h/d", {})
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        with pytest.raises(ConfigError, match="took more than"):
+            find_password(server | {"password_command": f"sleep 20 > {pipe} | cat"})
+        assert select.select([reader], [], [], 5)[0], "the child still has the pipe open"

@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import signal
 import stat
 import subprocess
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Final
@@ -40,22 +42,26 @@ def _run(command: str, server: Options) -> bytes:
     key = (command, *asked_for.values())
     if key in _outputs and time.monotonic() < _outputs[key][0]:
         return _outputs[key][1]
-    try:
-        done = subprocess.run(
-            command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=COMMAND_SECONDS,
-            env=os.environ | asked_for,
-        )
-    except subprocess.TimeoutExpired:
-        raise ConfigError(f"password_command took more than {COMMAND_SECONDS:g} s") from None
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
-        raise ConfigError(f"password_command ended with status {done.returncode}: {said}")
-    _outputs[key] = (time.monotonic() + _REUSE_SECONDS, done.stdout)
-    return done.stdout
+    with subprocess.Popen(
+        command,
+        shell=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | asked_for,
+        start_new_session=True,  # so that what the shell starts can be killed with it
+    ) as shell:
+        try:
+            output, errors = shell.communicate(timeout=COMMAND_SECONDS)
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(shell.pid, signal.SIGKILL)
+            raise ConfigError(f"password_command took more than {COMMAND_SECONDS:g} s") from None
+    if shell.returncode:
+        said = errors.decode(errors="replace").strip().rpartition("\n")[2][:200]
+        raise ConfigError(f"password_command ended with status {shell.returncode}: {said}")
+    _outputs[key] = (time.monotonic() + _REUSE_SECONDS, output)
+    return output
 
 
 def _first_line(data: bytes, source: str) -> str:
