@@ -102,6 +102,7 @@ def terminal(server, tmp_path, cleanup):
 
 def test_the_readme_gets_a_statement_through_the_proxy_and_into_the_history(server, terminal):
     assert any("pgwlm serve" in commands for commands, _ in list(terminal.follow("README.md")))
+    assert not terminal.is_ready(), "the tutorial needs the same ports"
     history = server.connect("postgres", dbname="pgwlm", password=ADMIN_PASSWORD)
     stored = "SELECT 1 FROM wlm.svv_wlm_query_history WHERE outcome = 'completed'"
     wait_until(lambda: history.execute(stored).fetchall(), "the statement's record")
