@@ -170,3 +170,16 @@ def test_an_address_that_moves_takes_new_logins_and_pgwlm_along(
     p.wait_for_log(f"127.0.0.1:{address.port} now leads to another server")
     own = f"SELECT count(*) FROM pg_stat_activity WHERE usename = '{CONTROL_ROLE}'"
     wait_until(lambda: (db.value(own), standby.sql(own)) == (0, "3"), "monitor, store and fleet")
+
+
+def test_logins_find_the_primary_when_the_control_role_cannot_ask(new_db, new_replica, proxy):
+    db = new_db()
+    standby = new_replica(db)
+    flag, url = upstream(standby.port, db.port)
+    p = proxy("", flag, url.replace(f":{PASSWORD}@", ":wrong@"), db=db, ready=False)
+    with pytest.raises(ConnectionRefusedError, match=rf"57P03.*:{standby.port} is a standby"):
+        p.wire()
+    wait_until(lambda: port_reached(p) == db.port, "logins to reach the primary")
+    db.cluster.stop()
+    standby.sql("SELECT pg_promote()")
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")

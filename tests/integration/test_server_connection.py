@@ -108,7 +108,7 @@ def test_the_proxy_starts_before_the_server_and_outlives_its_restart(new_db, pro
     db = new_db()
     db.cluster.stop()
     p = proxy(ONE_SLOT, db=db, ready=False)
-    with pytest.raises(ConnectionRefusedError, match=r"57P03.*cannot reach the PostgreSQL server"):
+    with pytest.raises(ConnectionRefusedError, match=r"57P03.*cannot reach the .* at 127.0.0.1:"):
         p.wire()
     ready = run(db.cluster.bin / "pg_isready", "-h", host.LOOPBACK, "-p", p.port)
     assert "rejecting" in ready.stdout

@@ -184,7 +184,7 @@ class Server:
                 await self._reload()
             elif number == signal.SIGUSR2:
                 await self._restart()
-            if self._failover.choose():
+            if self._failover.choose(self._listener.upstream.findings):
                 self._fail_over()
             await self._fleet.follow(self._settings, self._family.board_in_use)
             if self._family.retired:

@@ -51,6 +51,12 @@ def cause_of(failure: BaseException) -> str:
     return str(failure) or unnamed
 
 
+def is_refusal(failure: BaseException) -> bool:
+    """Of a failure to connect: the server is up, and may well let clients in."""
+    gone = isinstance(failure, asyncpg.PostgresConnectionError | asyncpg.OperatorInterventionError)
+    return isinstance(failure, asyncpg.PostgresError | NoPasswordError) and not gone
+
+
 def suitability(target: str, standby: bool, read_only: bool) -> int:
     """How well a server meets `target_session_attrs`: 0 for not at all, and more for better."""
     ideal = {

@@ -16,12 +16,12 @@ from typing import Final
 
 import asyncpg
 
-from pgwlm.control.connect import ROLE, connect, suitability
+from pgwlm.control.connect import ROLE, connect, is_refusal, suitability
 from pgwlm.control.reconnect import reconnecting
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.settings import Settings
 from pgwlm.policy.url import narrowed, place, servers
-from pgwlm.relay.upstream import Upstream
+from pgwlm.relay.upstream import Findings, Upstream
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class _Host:
     upstream: Upstream  # made in advance, so that a failover reads no file and can't fail
     score: float = 0.0
     heard_at: float = -math.inf
+    failed_at: float = -math.inf  # when a client's login last showed that it would not do
     system: int = 0  # the same for a primary and its standbys
     timeline: int = 0  # when it was last a primary; each promotion raises it. 0 if unknown
     is_standby: bool = False
@@ -53,6 +54,9 @@ class _Host:
 
     def standing(self) -> float:
         return self.score if time.monotonic() < self.heard_at + _SILENCE else 0.0
+
+    def fails_logins(self) -> bool:
+        return time.monotonic() < self.failed_at + _SILENCE
 
     def is_replaced_by(self, other: "_Host") -> bool:
         is_older = self.system == other.system and 0 < self.timeline < other.timeline
@@ -155,14 +159,21 @@ class Failover:
         self._chosen = max(current, key=_Host.standing)
         log.info("using PostgreSQL at %s", self.place)
 
-    def choose(self) -> bool:
-        """Moves to a better host, and says whether there was one."""
+    def choose(self, logins: Findings) -> bool:
+        """Moves to a better host, and says whether there was one. `logins` are the chosen one's."""
         chosen = self._chosen
+        # One login that can't connect says little of a host that still answers the control role.
+        down_at = -math.inf if chosen.standing() else logins.unreachable_at
+        chosen.failed_at = max(chosen.failed_at, logins.unsuitable_at, down_at)
         # A former primary that is started again takes writes, but lacks those since it stopped.
         current = [host for host in self._hosts if not host.is_replaced_by(chosen)]
         best = max(current, key=_Host.standing)  # the first in the list, among equals
-        # Nothing is given up for a host whose role is unknown: it may be a standby.
         is_better = best.standing() > max(chosen.standing(), _ROLE_UNKNOWN)
+        # A host whose role is unknown may be a standby, so it is tried only once logins fail here.
+        if best.standing() == _ROLE_UNKNOWN and chosen.fails_logins():
+            unknown = (host for host in current if host.standing() == _ROLE_UNKNOWN)
+            best = min(unknown, key=lambda host: host.failed_at)
+            is_better = not best.fails_logins()
         # A promotion beside a living primary may be a failover or a test. Either way, libpq would
         # now send logins to whichever of the two is listed first.
         if is_better or (chosen.is_replaced_by(best) and best.is_primary_beside(chosen)):
@@ -187,8 +198,8 @@ class Failover:
         try:
             connection = await connect(host.url, "pgwlm failover", any_role=True)
         except Exception as error:
-            refused = isinstance(error, asyncpg.InvalidAuthorizationSpecificationError)
-            host.score, host.heard_at = _ROLE_UNKNOWN if refused else 0.0, time.monotonic()
+            host.score = _ROLE_UNKNOWN if is_refusal(error) else 0.0
+            host.heard_at = time.monotonic()
             raise
         try:
             connected()

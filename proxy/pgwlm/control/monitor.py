@@ -8,10 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-import asyncpg
-
 from pgwlm.control.channel import Channel
-from pgwlm.control.connect import FAILURES, NoPasswordError, connect
+from pgwlm.control.connect import FAILURES, connect, is_refusal
 from pgwlm.control.cpu_priority import CpuPriority
 from pgwlm.control.facts import Facts, Size, find_access, read_facts
 from pgwlm.control.host import SHORT_OF_MEMORY, Host
@@ -47,7 +45,6 @@ _UNSAMPLED: Final = (
     "statements can't be sampled, so automatic queues go by predictions alone, and hold back only"
     " statements that are known to be heavy."
 )
-_GONE: Final = (asyncpg.PostgresConnectionError, asyncpg.OperatorInterventionError)
 _CANCEL: Final = "SELECT pg_cancel_backend($1)"
 _TERMINATE: Final = "SELECT pg_terminate_backend($1)"
 _AWAITS_STANDBY: Final = "SELECT wait_event = 'SyncRep' FROM pg_stat_get_activity($1)"
@@ -222,8 +219,7 @@ class Monitor:
         try:
             channel = await Channel.open(self._settings.upstream)
         except FAILURES as failure:
-            gone = isinstance(failure, _GONE)
-            self.refused = isinstance(failure, asyncpg.PostgresError | NoPasswordError) and not gone
+            self.refused = is_refusal(failure)
             raise
         self.refused = False
         try:

@@ -62,7 +62,8 @@ class Backend:
             if tag == b"R":
                 return body
             if tag not in b"vN":
-                raise unreachable(ProtocolError("it does not speak PostgreSQL's protocol"))
+                foreign = ProtocolError("it does not speak PostgreSQL's protocol")
+                raise unreachable(self.upstream.place, foreign)
 
     async def ask(self, sql: bytes) -> list[bytes]:
         """The last row of a query, for use before the connection is handed over."""
@@ -127,7 +128,7 @@ class Backend:
         try:
             tag, body = await self.channel.read_message(MAX_LOGIN_MESSAGE)
         except (OSError, ProtocolError) as error:
-            raise unreachable(error) from error
+            raise unreachable(self.upstream.place, error) from error
         if tag == b"E":
             raise ServerRefusal(body)
         return tag, body
@@ -199,7 +200,8 @@ async def _first_request(
             return await _first_request(upstream, startup, others)
         if isinstance(error, OSError) and error.errno in descriptors.EXHAUSTED:
             raise descriptors.refusal() from error
-        raise unreachable(error) from error
+        upstream.findings.unreachable_at = time.monotonic()
+        raise unreachable(upstream.place, error) from error
     backend = Backend(upstream, channel)
     try:
         descriptors.check_for_session(channel.transport)

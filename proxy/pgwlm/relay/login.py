@@ -8,7 +8,7 @@ from pgwlm.relay.backend import Backend, log_in
 from pgwlm.relay.certificate import ALPN, Certificate
 from pgwlm.relay.channel import Channel
 from pgwlm.relay.credentials import Credentials
-from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal, unreachable
+from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal, unsuitable
 from pgwlm.relay.upstream import Upstream
 from pgwlm.wire import authentication
 from pgwlm.wire.messages import ProtocolError, message
@@ -89,9 +89,8 @@ class Login:
         backend = await log_in(upstream, startup, self._authenticate)
         try:
             if not upstream.suits(backend.parameters):
-                raise unreachable(
-                    Exception(f"it does not meet target_session_attrs={upstream.target}")
-                )
+                upstream.findings.unsuitable_at = time.monotonic()
+                raise unsuitable(upstream.place, upstream.target)
             if not self.visitor.may_be_superuser:
                 self.visitor.check_superuser(await _is_superuser(backend, startup))
         except BaseException:

@@ -43,13 +43,25 @@ def network_cause(failure: BaseException) -> str:
     return str(failure) or "no answer in time"
 
 
-def unreachable(cause: Exception) -> Refusal:
+def unreachable(place: str, cause: Exception) -> Refusal:
     return Refusal(
         "unreachable",
         CANNOT_CONNECT_NOW,
-        f"pgwlm cannot reach the PostgreSQL server: {network_cause(cause)}",
+        f"pgwlm cannot reach the PostgreSQL server at {place}: {network_cause(cause)}",
         "Try again shortly. If it lasts, check that the server is running, and that pgwlm's "
         "upstream setting has its host and port.",
+    )
+
+
+def unsuitable(place: str, target: str) -> Refusal:
+    kind = "primary" if target == "standby" else "standby"
+    return Refusal(
+        "unreachable",
+        CANNOT_CONNECT_NOW,
+        f"the PostgreSQL server at {place} is a {kind}, and pgwlm's upstream setting asks for "
+        f"target_session_attrs={target}",
+        "Try again shortly, since pgwlm moves to another listed host if one will do. If it lasts, "
+        "see what pgwlm's log says about the other hosts.",
     )
 
 

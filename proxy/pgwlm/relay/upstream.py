@@ -5,6 +5,7 @@ client certificate belong to the control connection and are never read here.
 """
 
 import asyncio
+import math
 import os
 import socket
 import ssl
@@ -47,6 +48,8 @@ class Findings:
     """What logins have shown about a server."""
 
     gives_real_pids: bool = False
+    unreachable_at: float = -math.inf
+    unsuitable_at: float = -math.inf  # it was not of the kind that was asked for
 
 
 @dataclass(frozen=True, slots=True)
