@@ -24,19 +24,14 @@ BEGIN
         SELECT value INTO stored FROM wlm.changes
         WHERE (fleet, kind, target) = (of_fleet, 'class', c.key) FOR UPDATE;
 
-        IF c.verb = 'create' AND stored IS NOT NULL AND NOT c.forced THEN
-            remark := format('service class "%s" already exists', c.name);
-            IF NOT c.tolerant THEN
-                RAISE duplicate_object USING MESSAGE = remark;
-            END IF;
-            RAISE NOTICE '%, skipping', remark;
-            CONTINUE;
-        ELSIF stored IS NULL
+        IF c.verb = 'create' AND stored IS NOT NULL AND NOT c.forced OR stored IS NULL
             AND (c.verb IN ('alter', 'rename', 'drop') OR c.verb = 'attach' AND NOT c.in_file)
         THEN
-            remark := format('service class "%s" does not exist', c.name);
+            remark := format('service class "%s" %s', c.name,
+                CASE c.verb WHEN 'create' THEN 'already exists' ELSE 'does not exist' END);
             IF NOT c.tolerant THEN
-                RAISE undefined_object USING MESSAGE = remark;
+                RAISE USING MESSAGE = remark, ERRCODE =
+                    CASE c.verb WHEN 'create' THEN 'duplicate_object' ELSE 'undefined_object' END;
             END IF;
             RAISE NOTICE '%, skipping', remark;
             CONTINUE;
