@@ -495,3 +495,11 @@ def test_logins_take_turns_by_time_and_not_by_statement():
     long = server.flood(8, "load", 1.2, user="etl")
     server.run(120)
     assert 0.75 < 0.3 * len(ended(short)) / (1.2 * len(ended(long))) < 1.33
+
+
+def test_transactions_that_have_written_do_not_take_another_logins_turns():
+    server = VirtualServer()
+    server.flood(6, UPDATE, 0.5, user="etl", mid_work=True)
+    reports = server.flood(2, "report", 0.5, user="reports")
+    server.run(30)
+    assert worst(reports) < 0.5 * 8 / 2  # as with no proxy

@@ -64,7 +64,10 @@ class Line:
         key = _key_of(query)
         flow = self._flows.get(key)
         if flow is None:
-            head_start = ROUNDS_PER_LEVEL * levels(query.priority) + head_start_of(query.client)
+            head_start = ROUNDS_PER_LEVEL * levels(query.priority)
+            # In an automatic queue a flow of its own is enough: it passes its user's backlog.
+            if query.client.hurried or not query.home.auto:
+                head_start += head_start_of(query.client)
             flow = self._flows[key] = Flow(key, head_start, self._round)
         place = Place(query, self, flow, predicted)
         self._serials += 1

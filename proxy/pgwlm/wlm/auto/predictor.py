@@ -77,6 +77,8 @@ class Predictor:
             return True
         if client.record.quick_and_new >= ESTABLISHED_AFTER and profile.high < TINY_SECONDS:
             return True
+        if profile.erratic and client.record.quick >= ESTABLISHED_AFTER and self._looks_tiny(query):
+            return True  # the slow runs were other connections'
         if not self.blind:
             return False
         works = profile.samples > 0 or not self.is_cheap(query.cost)
@@ -131,6 +133,9 @@ class Predictor:
         if cost > _OPAQUE_COST:
             return min(profile.typical, cost * self.seconds_per_cost)
         return max(profile.typical, query.client.record.heavy_seconds)  # nothing else tells which
+
+    def _looks_tiny(self, query: Query) -> bool:
+        return 0 <= query.cost * self.seconds_per_cost < TINY_SECONDS and not query.overran
 
     def _is_much_cheaper(self, profile: Profile, cost: float) -> bool:
         """Than its slow runs, whose plans are known only if they had to wait."""
