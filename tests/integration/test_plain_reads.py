@@ -136,6 +136,8 @@ EXPECTED = {
         "select * into copied from totals",
     ],
     EFFECT_FREE: [
+        "select * from secrets",
+        "select * from over_secrets",
         "select random(), pg_sleep(1)",
         "select clock_timestamp(), gen_random_uuid(), pg_total_relation_size('orders')",
         "select * from shuffled",
@@ -173,8 +175,6 @@ EXPECTED = {
         "select * from over_drawing",
         "select * from operating",
         "select * from locking",
-        "select * from secrets",
-        "select * from over_secrets",
         "select * from remote",
         "select * from parent",
         "select * from other.customers",

@@ -85,6 +85,33 @@ def test_row_security_on_a_custom_setting(db, proxy, mode):
     for name, client in [*clients.items()] * 2:
         rows = client.execute("SELECT tenant FROM docs").fetchall()
         assert rows == ([] if name == "nobody" else [(name,)])
+    assert pinned(p) == 0
+
+
+@pytest.mark.parametrize(
+    ("using", "pins"),
+    [("true", 0), ("mine()", 1), ("nextval('s') > 0", 1), ("EXISTS (TABLE v)", 1)],
+)
+def test_in_auto_mode_a_read_under_row_security_pins_only_if_a_policy_might(db, proxy, using, pins):
+    db.execute(f"""CREATE TABLE docs AS SELECT 1 AS n; ALTER TABLE docs ENABLE ROW LEVEL SECURITY;
+        CREATE FUNCTION mine() RETURNS bool RETURN true; CREATE VIEW v AS SELECT mine();
+        CREATE SEQUENCE s; GRANT ALL ON s TO PUBLIC; CREATE POLICY own ON docs USING ({using})""")
+    p = proxy(pool("auto", 3))
+    clients = [p.wire() for _ in range(5)]
+    assert value(clients[0], "TABLE docs") == value(clients[0], "SELECT 1") == "1"
+    assert pinned(p) == pins
+
+
+@pytest.mark.parametrize(
+    "body", ["PERFORM set_config('App.Tenant', 'a', false)", "SET SESSION app.tenant = 'a'"]
+)
+def test_a_custom_setting_that_a_function_makes_goes_with_its_client(db, proxy, body):
+    db.execute(f"CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql AS $$BEGIN {body}; END$$")
+    p = proxy(pool("transaction", 1))
+    first, second = p.wire(), p.wire()
+    first.query("SELECT enter()")
+    shown = [value(each, "SELECT current_setting('app.tenant')") for each in [second, first] * 2]
+    assert shown == ["", "a"] * 2
 
 
 @pytest.mark.parametrize(

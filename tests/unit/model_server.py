@@ -369,7 +369,7 @@ class Backend:
         if "$n$" in sql:
             return [purity_of(sql)]
         if "prosqlbody" in sql or "pg_get_function_sqlbody" in sql:
-            return [server.abilities]
+            return [[str(server.abilities), ""]]
         if "pg_db_role_setting" in sql:
             return [server.defaults]
         if "pg_postmaster_start_time" in sql:

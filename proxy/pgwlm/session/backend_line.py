@@ -48,7 +48,9 @@ class BackendLine:
 
     def resize(self, backends: int, clients: int) -> None:
         self._size = backends
-        self._kept = max(1, backends // 10) if clients > backends > 2 else 0
+        self._kept = (
+            min(max(1, backends // 10), clients - backends) if clients > backends > 2 else 0
+        )
 
     def long_holders(self) -> int:
         return self._held.get(LONG, 0)

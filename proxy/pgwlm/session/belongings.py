@@ -309,6 +309,8 @@ class Belongings:
             return
         if abilities & functions.KEEP_STATE:
             self.bound_by = "functions that may keep state"
+        if abilities & functions.DEFINE_SETTINGS:
+            self._names.update(functions.setting_names(self._context))
         may_have_left = self._unweighed == _RAN_ANYTHING or abilities & functions.LEAVE_OBJECTS > 0
         self._must_ask, self._unweighed = self._must_ask or may_have_left, 0
 

@@ -67,13 +67,19 @@ class Pools:
             ranked = sorted(self.all.values(), key=lambda it: it.rank(self._newest), reverse=True)
             givers = [pool for pool in ranked if pool is not grower]
             largest = max([len(pool.connections) for pool in ranked if not pool.is_jammed()] or [0])
-            # Unless the operator has set the limit, a newcomer is refused as the server would do.
-            kept = min(_SMALL, max(largest - 1, 0 if self.is_strict else self.limit // 4))
-            if not any(pool.close_one(wanted > 0, kept) for pool in givers):
+            if not any(pool.close_one(wanted > 0, self._kept(pool, largest)) for pool in givers):
                 break
         while len(self._admitting) > max(0, self.size - self.limit):
             self._admitting.popleft().wake()
         return self.size + wanted <= self.limit
+
+    def _kept(self, pool: "Pool", largest: int) -> int:
+        """Unless the operator has set the limit, a newcomer is refused rather than harm others."""
+        if self.is_strict:
+            return min(_SMALL, largest - 1)
+        if pool.is_whole() and pool is not self._newest:
+            return len(pool.connections)
+        return min(_SMALL, max(largest - 1, self.limit // 4))
 
     def wake_cramped(self, besides: "Pool | None") -> None:
         for pool in [each for each in self.cramped if each is not besides]:
@@ -110,19 +116,19 @@ class Pool(Keeper):
     def waiting(self) -> int:
         return len(self._line.waiters())
 
+    def is_whole(self) -> bool:
+        """It has a backend for each client, which in `auto` each will need once it writes."""
+        return self.mode == "auto" and len(self.tenants) <= len(self.connections)
+
     def is_jammed(self) -> bool:
         return self._line.is_jammed()
 
     def rank(self, newest: "Pool | None") -> tuple[int, int]:
-        """Room is taken from the largest pool, and last from one that would begin to share by it.
-
-        A client in `auto` that has lost its backend for good may find none for its first write.
-        """
+        """Room is taken from the largest pool, and last from another that is whole."""
         if self.is_jammed():  # all that it could give is the backend that its other clients live on
             return -1, 0
         usable = len(self.connections) - self._line.long_holders()
-        shares = self.mode == "transaction" or len(self.tenants) > len(self.connections)
-        return int(usable > _SMALL and (shares or self is newest)), usable
+        return int(usable > _SMALL and (self is newest or not self.is_whole())), usable
 
     def crowd(self) -> None:
         if not self.is_shared:

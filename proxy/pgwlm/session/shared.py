@@ -51,6 +51,7 @@ class Shared:
         self.limits_results = False  # whether any rule aborts a result for its size
         self.pools = Pools(clock)
         self.woken = Woken()
+        self.set_by_functions: dict[str, list[str]] = {}  # names of settings, by database
         self._cached_under: tuple[int, object] = (0, None)
         self._purities: dict[str, dict[int, int]] = {}  # by name scope, then fingerprint
         self._purity_count = 0

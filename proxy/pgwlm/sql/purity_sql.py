@@ -141,18 +141,22 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
     SELECT 'check', oid FROM pg_catalog.pg_constraint
     WHERE kind = 'type' AND id >= 16384 AND contypid = id
     UNION ALL
-    -- pg_depend has the user's objects that a view or a domain's check uses,
+    SELECT 'policy', oid FROM pg_catalog.pg_policy
+    WHERE kind = 'relation' AND polrelid = id
+      AND (SELECT relrowsecurity FROM pg_catalog.pg_class c WHERE c.oid = id)
+    UNION ALL
+    -- pg_depend has the user's objects that a view, a domain's check or a policy uses,
     SELECT CASE WHEN refclassid = 1259 THEN 'relation' WHEN refclassid = 1247 THEN 'type'
       WHEN refclassid = 1255 THEN 'function' WHEN refclassid = 2617 THEN 'operator' END, refobjid
     FROM pg_catalog.pg_depend
-    WHERE kind = ANY ('{{view,check}}') AND objid = id
-      AND classid = CASE WHEN kind = 'view' THEN 2618 ELSE 2606 END
+    WHERE kind = ANY ('{{view,check,policy}}') AND objid = id
+      AND classid = CASE WHEN kind = 'view' THEN 2618 WHEN kind = 'check' THEN 2606 ELSE 3256 END
     UNION ALL
     -- and its stored tree has the built-in ones.
     SELECT CASE WHEN found[1] = 'relid' THEN 'relation' ELSE 'function' END,
       found[2]::pg_catalog.oid
     FROM pg_catalog.regexp_matches(<tree>, ' :(relid|funcid) ([0-9]+) ', 'g') found
-    WHERE kind = ANY ('{{view,check}}')
+    WHERE kind = ANY ('{{view,check,policy}}')
   ) next
 ), types(oids) AS MATERIALIZED (
   SELECT ARRAY(SELECT id FROM reached WHERE kind = 'type')
@@ -160,8 +164,9 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
   SELECT CASE
     WHEN kind = ANY ('{{relation,child}}') THEN (
       SELECT CASE
+        WHEN relkind = 'f' OR relam >= 16384 THEN {IMPURE}
         -- A child's policies do not apply to a read of its parent.
-        WHEN (relrowsecurity AND kind = 'relation') OR relkind = 'f' OR relam >= 16384 THEN {IMPURE}
+        WHEN relrowsecurity AND kind = 'relation' THEN {EFFECT_FREE}
         WHEN oid < 16384 OR relpersistence <> 'p' OR relkind <> ALL ('{{r,p,v,m}}') THEN {PLAIN} END
       FROM pg_catalog.pg_class WHERE oid = id)
     WHEN kind = 'type' THEN (
@@ -187,7 +192,7 @@ WITH RECURSIVE schemas(oids) AS MATERIALIZED (
         WHEN provolatile = 's' AND proname <> ALL ('{{{",".join(sorted(_FOLLOW_SETTINGS))}}}')
           THEN {PLAIN} END
       FROM pg_catalog.pg_proc WHERE oid = id)
-    WHEN kind = ANY ('{{view,check}}') THEN (
+    WHEN kind = ANY ('{{view,check,policy}}') THEN (
       SELECT CASE
         -- It calls set_config, which the statement's own words don't show.
         WHEN pg_catalog.strpos(tree, ':funcid 2078 ') > 0 THEN {USER_FUNCTION}
@@ -233,6 +238,8 @@ SELECT LEAST(pg_catalog.min(level), <ceiling>)::pg_catalog.text FROM levels
 
 _TREE: Final = """CASE WHEN kind = 'view'
   THEN (SELECT ev_action::pg_catalog.text FROM pg_catalog.pg_rewrite WHERE oid = id)
+  WHEN kind = 'policy'
+  THEN (SELECT polqual::pg_catalog.text FROM pg_catalog.pg_policy WHERE oid = id)
   ELSE (SELECT conbin::pg_catalog.text FROM pg_catalog.pg_constraint WHERE oid = id) END"""
 
 

@@ -44,14 +44,15 @@ def test_in_auto_mode_a_crowd_of_newcomers_shares_among_itself(start):
     assert sizes(world) == [25, 15]
 
 
-def test_with_no_pool_size_many_small_logins_leave_a_pool_its_eight_backends(start):
-    world, _ = start(pooled(32, "auto"))
-    world.shared.pools.configure("auto", 32, False)
+@pytest.mark.parametrize(("mode", "left"), [("auto", 16), ("transaction", 8)])
+def test_with_no_pool_size_many_small_logins_do_not_wear_a_pool_down(start, mode, left):
+    world, _ = start(pooled(32, mode))
+    world.shared.pools.configure(mode, 32, False)
     for _ in range(15):
         world.connect()
     for number in range(32):
         world.connect(f"role{number}")
-    assert sizes(world)[0] == 8
+    assert sizes(world)[0] == left
 
 
 def test_a_change_of_mode_applies_to_new_logins_only(start):

@@ -15,6 +15,7 @@ DEFINE_SETTINGS: Final = 2  # custom ones, whose names no reset removes
 KEEP_STATE: Final = 4  # which the server can neither report nor reset
 
 _KEY: Final = 0  # it is kept with the purities, since DDL and time expire it in the same way
+_MOST_NAMES: Final = 200
 _ASK: Final = statement(b"SET LOCAL search_path = pg_catalog, pg_temp") + statement(rb"""
 SELECT coalesce(bit_or(
     (body ~* $$execute|temp|listen|advisory|prepare|cursor|set_config|discard|_to_xml$$
@@ -22,7 +23,10 @@ SELECT coalesce(bit_or(
         OR lanname NOT IN ('sql', 'plpgsql'))::int
     | (body ~* $$set_config|\mset\s+(\w+\s+)?[\w"]+\.$$
         OR coalesce(proconfig::text ~ $$[{,]"?\w+\.$$, false))::int * 2
-    | (body ~* $$dblink_connect|setseed$$ OR body ~ $$\m(GD|SD|_SHARED)\M$$)::int * 4), 0)
+    | (body ~* $$dblink_connect|setseed$$ OR body ~ $$\m(GD|SD|_SHARED)\M$$)::int * 4), 0),
+    string_agg(DISTINCT (SELECT string_agg(lower(coalesce(found[1], found[2])), ' ')
+        FROM regexp_matches(body, $$set_config\W*'([a-z_]\w*\.[\w.]+)'$$
+            || $$|\mset\s+(?:session\s+)?"?([a-z_]\w*\.[\w.]+)$$, 'gi') found), ' ')
 FROM pg_proc p JOIN pg_language l ON l.oid = prolang,
     coalesce(pg_get_function_sqlbody(p.oid), prosrc) body
 WHERE p.oid >= 16384 AND lanname <> 'internal' AND NOT EXISTS (
@@ -33,6 +37,11 @@ def known(context: Context) -> int:
     return _answers(context).get(_KEY, UNKNOWN)
 
 
+def setting_names(context: Context) -> list[str]:
+    """The custom settings that they spell out. The server can't list those, only look them up."""
+    return context.shared.set_by_functions.get(context.state.client.database, [])
+
+
 def ask(context: Context) -> Step[int]:
     """Without an answer, they are taken to do all but keep state, which would pin for good."""
     answers = _answers(context)
@@ -41,6 +50,8 @@ def ask(context: Context) -> Step[int]:
         if not rows:
             return LEAVE_OBJECTS | DEFINE_SETTINGS
         context.shared.remember_purity(answers, _KEY, int(rows[0][0]))
+        names = sorted({name.decode() for name in rows[0][1].split() if name.isascii()})
+        context.shared.set_by_functions[context.state.client.database] = names[:_MOST_NAMES]
     return answers[_KEY]
 
 
