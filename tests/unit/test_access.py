@@ -141,6 +141,29 @@ def test_the_room_that_an_old_process_does_not_use_is_for_those_that_take_logins
     assert pools.limit == limit
 
 
+def test_room_is_left_for_every_process_s_own_connections_and_for_a_successor_s():
+    room = Room(Settings(), SimpleNamespace(connection_room=100), Pools(float))
+    room.control_connections = 4
+    room.see_others([0, 0, 0], [], False, 12)
+    assert "allows 79." in str(room.refusal())
+
+
+def test_the_pools_are_kept_smaller_for_a_while_after_the_server_was_full(monkeypatch):
+    monkeypatch.setattr("pgwlm.relay.room._SQUEEZED_SECONDS", 0)
+    pools = Pools(float)
+    room = Room(Settings(), SimpleNamespace(connection_room=105), pools)
+    usual, pools.size = pools.limit, 60
+
+    async def be_refused():
+        room.give_way()
+        room.check(60)
+        assert pools.limit == 59
+        while pools.limit != usual:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+
+    asyncio.run(asyncio.wait_for(be_refused(), 5))
+
+
 def test_a_certificate_with_another_ones_key_is_refused(tmp_path):
     authority = trustme.CA()
     authority.issue_cert("a.example").cert_chain_pems[0].write_to_path(tmp_path / "cert")

@@ -270,6 +270,9 @@ class Server:
             raise
 
     def _follow(self, settings: Settings) -> None:
+        room = self._listener.room  # the monitor and the store always have a connection each
+        room.control_connections = 2 + bool(settings.fleet) + self._failover.watches_hosts
+        room.share_out()
         self._shared.reloaded()
         self._monitor.expects_standby = self._failover.expects_standby
         self._monitor.reload(settings)

@@ -119,6 +119,10 @@ class Failover:
         return self._chosen.system, self._chosen.timeline
 
     @property
+    def watches_hosts(self) -> bool:
+        return len(self._hosts) > 1
+
+    @property
     def expects_standby(self) -> bool:
         return self._target in ("any", "standby", "read-only", "prefer-standby")
 
@@ -138,7 +142,7 @@ class Failover:
 
     async def start(self, in_use: str = "", lineage: Sequence[int] = (0, 0)) -> None:
         """Makes a first choice. The host at `in_use` is kept unless another is better."""
-        if len(self._hosts) == 1:
+        if not self.watches_hosts:
             return
         hosts = sorted(self._hosts, key=lambda host: host.place != in_use)
         self._chosen = first = hosts[0]

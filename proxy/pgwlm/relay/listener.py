@@ -313,6 +313,8 @@ class Listener:
             backend = await login.log_in(self.upstream, startup)
             self.count_backend(backend, not startup.replication)
         except ServerRefusal as refusal:
+            if refusal.is_full:
+                self.room.give_way()
             if startup is not renamed and CHECK_INTERVAL in str(refusal):
                 self._server_checks_clients = False
                 log.warning("the server refuses %s: later logins go without it", CHECK_INTERVAL)

@@ -4,11 +4,12 @@ import os
 import re
 import socket
 
-from pgwlm.wire.messages import error_fields, error_response, message
+from pgwlm.wire.messages import TOO_MANY_CONNECTIONS, error_fields, error_response, message
 
 CANNOT_CONNECT_NOW = "57P03"
 INVALID_AUTHORIZATION = "28000"
 
+_OWN_LIMITS = ("InitializeSessionUserId", "CheckMyDatabase")  # check a role's or a database's limit
 _ERRNO = re.compile(r"\[Errno (\d+)\]")
 
 
@@ -31,6 +32,7 @@ class ServerRefusal(Refusal):
         }
         super().__init__("server", fields.get("C", ""), fields.get("M", ""))
         self.response = message(b"E", body)
+        self.is_full = self.sqlstate == TOO_MANY_CONNECTIONS and fields.get("R") not in _OWN_LIMITS
 
 
 def network_cause(failure: BaseException) -> str:

@@ -14,12 +14,14 @@ SLOW_LOGIN = 3.0  # after this long, a login gives its connection up to one that
 _BRISK_SECONDS = 0.05  # a login that takes longer is waiting for something other than a core
 _PASSED_SECONDS = 2.0  # newcomers go ahead of a login for this long, and then take turns
 _LOOK_SECONDS = 0.25
+_SQUEEZED_SECONDS = 10.0  # after the server has refused a login, the pools stay smaller this long
 
 
 class Room:
     def __init__(self, settings: Settings, oversight: Oversight, pools: Pools) -> None:
         self.settings = settings
         self.backends = 0  # logged in, and not yet closed by the server
+        self.control_connections = 2  # that this process keeps open for itself
         self._oversight = oversight
         self._pools = pools
         self._logins: dict[Channel, float] = {}  # each has a connection; since when
@@ -28,12 +30,22 @@ class Room:
         self._unpooled = 0  # replication connections
         self._elsewhere: list[int] = []  # the backends of each other proxy or process
         self._retired: list[int] = []  # those of them that take no more logins
+        self._control_elsewhere = 0
         self._shares_pool_size = False
+        self._squeezed_to = NO_LIMIT
+        self._relief: asyncio.TimerHandle | None = None
         self._even_limit = self._for_logins = 0
         self.share_out()
 
-    def see_others(self, backends: list[int], retired: list[int], of_a_restart: bool) -> None:
-        if (backends, retired) != (self._elsewhere, self._retired):
+    def see_others(
+        self, backends: list[int], retired: list[int], of_a_restart: bool, control: int = 0
+    ) -> None:
+        if (backends, retired, control) != (
+            self._elsewhere,
+            self._retired,
+            self._control_elsewhere,
+        ):
+            self._control_elsewhere = control
             self._elsewhere, self._retired, self._shares_pool_size = backends, retired, of_a_restart
             self.share_out()
             self._wake_next()
@@ -48,10 +60,23 @@ class Room:
         self._even_limit = even - set_aside
         # A closed backend may be gone for good, so those over its share go only once needed.
         unneeded = min(pools.size, pools.limit, most - sum(self._elsewhere) - set_aside)
-        limit = max(self._even_limit, unneeded)
+        limit = min(max(self._even_limit, unneeded), self._squeezed_to)
         is_strict = settings.pool_size is not None and settings.pool_size <= limit
         limit = min(limit, self._pool_size())
         pools.configure("session" if settings.observe else settings.pool_mode, limit, is_strict)
+
+    def give_way(self) -> None:
+        """The server is full all the same, so a spare backend goes, for the next login."""
+        if self._relief is not None:
+            self._relief.cancel()
+        self._squeeze(self._pools.size - 1)
+        loop = asyncio.get_running_loop()
+        self._relief = loop.call_later(_SQUEEZED_SECONDS, self._squeeze, NO_LIMIT)
+
+    def _squeeze(self, limit: int) -> None:
+        self._squeezed_to = limit
+        self.share_out()
+        self._pools.wake_cramped(None)
 
     def check(self, clients: int) -> None:
         """Refuses a client for whom no room can ever be made. `clients` are those here already."""
@@ -120,7 +145,9 @@ class Room:
 
     def _most(self) -> int:
         room = self._oversight.connection_room
-        return NO_LIMIT if room is None else max(1, room - self.settings.reserved_connections)
+        # For this process, for its successor, and for one look at a catalog.
+        reserved = max(self.settings.reserved_connections, 2 * self.control_connections + 1)
+        return NO_LIMIT if room is None else max(1, room - reserved - self._control_elsewhere)
 
     def _is_free(self) -> bool:
         """The others' counts are old, so only pinned clients take this proxy past its share."""

@@ -168,7 +168,8 @@ class Member:
         notice = Notice(name, self._digest(), report, changes, asked, answers, backends, in_the_way)
         logins = tuple(sorted(self._shared.pools.logins()))
         notice = notice._replace(logins=logins, signals=dict(self.cancels.signals))
-        notice = notice._replace(retired=not self._listener.sockets)
+        control = self._listener.room.control_connections
+        notice = notice._replace(retired=not self._listener.sockets, control_connections=control)
         if self.fleet_name:
             return notice
         return notice._replace(connections=self._listener.connections, usage=self._recount())
@@ -177,7 +178,8 @@ class Member:
         self._listener.connections_elsewhere = sum(notice.connections for notice in others)
         backends = [notice.backends for notice in others]
         retired = [notice.backends for notice in others if notice.retired]
-        self._listener.room.see_others(backends, retired, not self.fleet_name)
+        control = sum(notice.control_connections for notice in others)
+        self._listener.room.see_others(backends, retired, not self.fleet_name, control)
         in_the_way = {pid for notice in others for pid in notice.in_the_way}
         self._shared.manager.delays.see_clients_elsewhere(in_the_way)
         self._usage_elsewhere = [dict(notice.usage) for notice in others]

@@ -29,6 +29,7 @@ class Notice(NamedTuple):
     logins: tuple[str, ...] = ()  # of its clients
     signals: Mapping[str, Signalled] = MappingProxyType({})  # by ticket; answered as cancels are
     retired: bool = False  # it takes no more logins
+    control_connections: int = 4  # beside its backends; no release keeps more
     # Only among the processes of a restart:
     connections: int = 0
     usage: Mapping[str, Usage] = MappingProxyType({})  # by queue
