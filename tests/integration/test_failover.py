@@ -172,6 +172,23 @@ def test_an_address_that_moves_takes_new_logins_and_pgwlm_along(
     wait_until(lambda: (db.value(own), standby.sql(own)) == (0, "3"), "monitor, store and fleet")
 
 
+def test_work_on_a_former_server_goes_on_and_holds_no_slot_or_connection(new_db, proxy, tcp_relay):
+    db, other = new_db({"max_connections": 10}), new_db({"max_connections": 10})
+    address, gate = tcp_relay(db.port), db.gate()
+    policy = f'pool_mode = "session"\nmax_connections = 2\n{ONE_SLOT}max_connections = 2\n'
+    p = proxy(policy, *upstream(address.port), db=db)
+    stranded = p.wire()
+    stranded.send(wire.query(gate.sql))
+    gate.wait()
+    address.target_port = other.port
+    first = p.wire()
+    p.wait_for_log("now leads to another server")
+    assert first.query("CREATE TABLE t ()").error is None
+    assert p.wire().query("INSERT INTO t DEFAULT VALUES").error is None
+    gate.open()
+    assert stranded.read_until().error is None
+
+
 def test_logins_find_the_primary_when_the_control_role_cannot_ask(new_db, new_replica, proxy):
     db = new_db()
     standby = new_replica(db)

@@ -279,6 +279,7 @@ class Server:
         self._store.reload(settings)
 
     def _follow_monitor(self) -> None:
+        self._listener.write_off(self._manager.former_servers)
         self._store.reconnect()
         self._fleet.reconnect()
 

@@ -262,6 +262,7 @@ class Monitor:
         access = await find_access(channel, facts)
         if self._facts is not None and self._facts.server != facts.server:
             self._counter = CoreCounter()
+            self._manager.change_server(self._facts.server, facts.server)
             self.on_new_server()
         self._facts, self._sampler.access = facts, access
         self._manager.reads_are_measured = access.reads

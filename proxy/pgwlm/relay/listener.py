@@ -77,6 +77,7 @@ class Listener:
         self._shared = shared
         self._acceptor: Acceptor | None = None
         self._by_pid: dict[int, list[Connection]] = {}  # a restarted server reuses pids
+        self._left_behind: set[Connection] = set()
         # Kept apart by whether the address is allowed, so that strangers displace only strangers.
         self._arrivals: dict[bool, dict[_Task, Login]] = {True: {}, False: {}}
         self._logins: dict[_Task, Channel] = {}
@@ -87,6 +88,10 @@ class Listener:
     @property
     def sockets(self) -> list[socket.socket]:
         return self._acceptor.sockets if self._acceptor else []
+
+    @property
+    def counted_connections(self) -> int:
+        return self.connections - len(self._left_behind)
 
     async def start(self, sockets: list[socket.socket] | None = None) -> None:
         descriptors.raise_limit()
@@ -116,6 +121,11 @@ class Listener:
         for connection in self._all():
             if not connection.backend.upstream.is_same_server(self.upstream):
                 connection.abort()
+
+    def write_off(self, servers: set[str]) -> None:
+        """Sessions on these may be stuck or at work, so they stay, but count towards no limit."""
+        self._left_behind = {each for each in self._all() if each.backend.server in servers}
+        self.room.write_off(servers)
 
     def stop_accepting(self) -> None:
         """Another process has the sockets too. Those who have arrived here are still served."""
@@ -167,7 +177,7 @@ class Listener:
         return task
 
     def count_backend(self, backend: Backend, pooled: bool = True) -> None:
-        self.room.count(backend.channel, pooled)
+        self.room.count(backend, pooled)
         self._wait_at_exit(backend.channel.gone)
 
     def release(self, connection: Connection) -> None:
@@ -176,6 +186,7 @@ class Listener:
         if not self._by_pid[pid]:
             del self._by_pid[pid]
         self.connections -= 1
+        self._left_behind.discard(connection)
 
     def _accept_on(self, sockets: list[socket.socket]) -> None:
         self._acceptor = Acceptor(sockets, self._accepted, self._short_of_descriptors)
@@ -298,7 +309,7 @@ class Listener:
         if not self.accepting:
             raise shutting_down()
         logins = len(self._logins)
-        self.room.check(self.connections + self.connections_elsewhere + logins)
+        self.room.check(self.counted_connections + self.connections_elsewhere + logins)
         if logins >= MAX_LOGINS:
             raise Refusal("too_many_logins", TOO_MANY_CONNECTIONS, "too many logins in progress")
         client, renamed = login.client, startup.renamed(WLM_SETTINGS)

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from pgwlm.policy.settings import Settings
+from pgwlm.relay.backend import Backend
 from pgwlm.relay.channel import Channel
 from pgwlm.relay.oversight import Oversight
 from pgwlm.relay.refusal import Refusal
@@ -28,6 +29,8 @@ class Room:
         self._line: dict[asyncio.Event, float] = {}  # since when
         self._is_oldests_turn = False
         self._unpooled = 0  # replication connections
+        self._open: set[Backend] = set()
+        self._left_behind: set[Backend] = set()  # on a former server, and not in `backends`
         self._elsewhere: list[int] = []  # the backends of each other proxy or process
         self._retired: list[int] = []  # those of them that take no more logins
         self._control_elsewhere = 0
@@ -59,17 +62,17 @@ class Room:
         set_aside = self._unpooled + self._for_logins
         self._even_limit = even - set_aside
         # A closed backend may be gone for good, so those over its share go only once needed.
-        unneeded = min(pools.size, pools.limit, most - sum(self._elsewhere) - set_aside)
+        unneeded = min(self._pooled(), pools.limit, most - sum(self._elsewhere) - set_aside)
         limit = min(max(self._even_limit, unneeded), self._squeezed_to)
         is_strict = settings.pool_size is not None and settings.pool_size <= limit
-        limit = min(limit, self._pool_size())
+        limit = min(limit, self._pool_size()) + len(self._left_behind)
         pools.configure("session" if settings.observe else settings.pool_mode, limit, is_strict)
 
     def give_way(self) -> None:
         """The server is full all the same, so a spare backend goes, for the next login."""
         if self._relief is not None:
             self._relief.cancel()
-        self._squeeze(self._pools.size - 1)
+        self._squeeze(self._pooled() - 1)
         loop = asyncio.get_running_loop()
         self._relief = loop.call_later(_SQUEEZED_SECONDS, self._squeeze, NO_LIMIT)
 
@@ -85,7 +88,7 @@ class Room:
         if settings.max_connections is not None and clients >= settings.max_connections:
             raise _too_many(settings.max_connections, "pgwlm's max_connections")
         if self._pools.mode == "session":
-            if settings.pool_size is not None and self._pools.size + logins >= self._pool_size():
+            if settings.pool_size is not None and self._pooled() + logins >= self._pool_size():
                 raise _too_many(settings.pool_size, "pool_size")
             if not self._is_free():
                 raise self.refusal()
@@ -128,15 +131,31 @@ class Room:
         self._logins.pop(client, None)
         self._wake_next()
 
-    def count(self, backend: Channel, pooled: bool) -> None:
+    def count(self, backend: Backend, pooled: bool) -> None:
         def gone(_: object) -> None:
-            self.backends -= 1
+            self._open.remove(backend)
+            if backend in self._left_behind:
+                self._left_behind.remove(backend)
+                self.share_out()
+            else:
+                self.backends -= 1
             self._unpooled -= int(not pooled)
             self._wake_next()
 
         self.backends += 1
         self._unpooled += int(not pooled)
-        backend.gone.add_done_callback(gone)
+        self._open.add(backend)
+        backend.channel.gone.add_done_callback(gone)
+
+    def write_off(self, servers: set[str]) -> None:
+        self._left_behind = {backend for backend in self._open if backend.server in servers}
+        self.backends = len(self._open) - len(self._left_behind)
+        self.share_out()
+        self._pools.wake_cramped(None)
+        self._wake_next()
+
+    def _pooled(self) -> int:
+        return max(0, self._pools.size - len(self._left_behind))
 
     def _pool_size(self) -> int:
         size = self.settings.pool_size or NO_LIMIT
@@ -152,7 +171,7 @@ class Room:
     def _is_free(self) -> bool:
         """The others' counts are old, so only pinned clients take this proxy past its share."""
         own, elsewhere = self._own(), self._elsewhere
-        share = max(self._even_limit, self._pools.size) + self._unpooled + max(1, self._for_logins)
+        share = max(self._even_limit, self._pooled()) + self._unpooled + max(1, self._for_logins)
         may_grow = not elsewhere or own < share or self._pools.mode == "session"
         return may_grow and own + sum(elsewhere) < self._most()
 

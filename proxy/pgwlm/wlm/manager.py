@@ -57,6 +57,7 @@ class WorkloadManager:
         self.locks = Locks(self.scheduler, self.clients, self.live)
         self.scaling = Scaling()
         self.reads_are_measured = True  # else the plan stands in for query_blocks_read
+        self.former_servers: set[str] = set()  # work that is still on one holds no slot
         self.limits_changed: Callable[[], None] | None = None
         self.policy_changed: Callable[[], None] | None = None
         self._delivering = False
@@ -88,6 +89,13 @@ class WorkloadManager:
             client.counted_in = None
         client.query = client.last_query = None
         self.release_kept_slot(client, now)
+
+    def change_server(self, former: str, new: str) -> None:
+        self.former_servers = (self.former_servers | {former}) - {new}
+        for client in self.clients.values():
+            if client.server == former and client.counted_in is not None:
+                client.counted_in.connections -= 1
+                client.counted_in = None
 
     def change_backend(self, client: Client, pid: int | None) -> None:
         """None if it is to be without one."""
@@ -283,7 +291,8 @@ class WorkloadManager:
                 self.delays.look(now)
             for query, running in self._running():
                 stalled = now - query.client.owner.stalled_since() >= STALL_SECONDS
-                scheduler.set_stalled(query, running, stalled, now)
+                left_behind = query.client.server in self.former_servers
+                scheduler.set_stalled(query, running, stalled or left_behind, now)
                 self.enforcer.adjust_priority(query, now)
                 if query.home.ledgers and not running.preparing:
                     self._charge(query, now)

@@ -172,7 +172,9 @@ class Member:
         notice = notice._replace(retired=not self._listener.sockets, control_connections=control)
         if self.fleet_name:
             return notice
-        return notice._replace(connections=self._listener.connections, usage=self._recount())
+        return notice._replace(
+            connections=self._listener.counted_connections, usage=self._recount()
+        )
 
     def _count_in(self, others: list[Notice]) -> None:
         self._listener.connections_elsewhere = sum(notice.connections for notice in others)
