@@ -189,6 +189,15 @@ def test_work_on_a_former_server_goes_on_and_holds_no_slot_or_connection(new_db,
     assert stranded.read_until().error is None
 
 
+def test_a_restarted_server_is_not_said_to_be_still_running(new_db, proxy):
+    db = new_db()
+    p = proxy("", db=db)
+    db.cluster.restart()
+    wait_until(lambda: port_reached(p))
+    wait_until(lambda: p.log().count("control connection is up") > 1)
+    assert "now leads" not in p.log()
+
+
 def test_logins_find_the_primary_when_the_control_role_cannot_ask(new_db, new_replica, proxy):
     db = new_db()
     standby = new_replica(db)

@@ -243,7 +243,9 @@ class Monitor:
                 await self._count_cores(channel)
                 if time.monotonic() - refreshed_at >= REFRESH_INTERVAL:
                     if not self.watches(self._last_reached):
-                        log.warning(_LEFT_BEHIND, place(servers(self._settings.upstream)[0]))
+                        with suppress(*FAILURES):  # it is gone, as after a plain restart
+                            await asyncio.wait_for(channel.fetch("SELECT"), REFRESH_INTERVAL)
+                            log.warning(_LEFT_BEHIND, place(servers(self._settings.upstream)[0]))
                         return
                     await self._refresh(channel, roles)
                     refreshed_at = time.monotonic()
