@@ -66,6 +66,10 @@ class Connection:
                 startup=_likeness(backend, startup),
             )
 
+    @property
+    def takes_backup(self) -> bool:
+        return isinstance(self.session, ReplicationSession) and self.session.takes_backup
+
     def begin(self) -> None:
         session, client = self.session, self.client
         client.on_end = self._client_ended

@@ -78,6 +78,7 @@ class Listener:
         self._acceptor: Acceptor | None = None
         self._by_pid: dict[int, list[Connection]] = {}  # a restarted server reuses pids
         self._left_behind: set[Connection] = set()
+        self._spared: set[Connection] = set()  # they are dismissed once a base backup is over
         # Kept apart by whether the address is allowed, so that strangers displace only strangers.
         self._arrivals: dict[bool, dict[_Task, Login]] = {True: {}, False: {}}
         self._logins: dict[_Task, Channel] = {}
@@ -187,6 +188,9 @@ class Listener:
             del self._by_pid[pid]
         self.connections -= 1
         self._left_behind.discard(connection)
+        self._spared.discard(connection)
+        if connection.takes_backup:
+            self._dismiss(list(self._spared))
 
     def _accept_on(self, sockets: list[socket.socket]) -> None:
         self._acceptor = Acceptor(sockets, self._accepted, self._short_of_descriptors)
@@ -213,8 +217,18 @@ class Listener:
         for task, client in self._logins.items():
             client.write(refusal.response)
             task.cancel()
-        for connection in self._all():
-            connection.tell(connection.session.drain)
+        self._dismiss(self._all())
+
+    def _dismiss(self, connections: list[Connection]) -> None:
+        """A base backup also needs the WAL that a second connection streams, until it has left."""
+        backing_up = {each.startup.user for each in self._all() if each.takes_backup}
+        for connection in connections:
+            startup = connection.startup
+            if connection.takes_backup or (startup.user in backing_up and not startup.speaks_sql):
+                self._spared.add(connection)
+            else:
+                self._spared.discard(connection)
+                connection.tell(connection.session.drain)
 
     def _wait_at_exit(self, future: asyncio.Future[None]) -> None:
         self._unfinished.add(future)

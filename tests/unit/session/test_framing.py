@@ -121,7 +121,7 @@ def test_nothing_is_sent_to_a_server_that_is_not_reading(start):
 
 
 @pytest.mark.parametrize("ending", ["drain", "shut_down", "client_closed"])
-def test_a_replication_connection_passes_unread_and_takes_no_slot(ending):
+def test_a_replication_connection_passes_unchanged_and_takes_no_slot(ending):
     world = World()
     world.occupy()
     client = Client(world)
@@ -137,4 +137,23 @@ def test_a_replication_connection_passes_unread_and_takes_no_slot(ending):
     assert client.socket.is_shut
     getattr(session, ending)()
     client.socket.receive(wire.message("Z", b"I"))
-    assert (client.send("SELECT 1"), client.closed) == ("", True)
+    farewell = "" if ending == "client_closed" else "E:57P01"
+    assert (client.send("SELECT 1"), client.closed) == (farewell, True)
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_drain_ends_a_stream_between_messages_and_lets_other_commands_finish(streams):
+    client = Client(World())
+    written = []
+    client.write_client = written.append
+    session = client.session = ReplicationSession(client, client.socket)
+    session.begin()
+    session.client_data(wire.query("SELECT slow"))
+    first = wire.message("W" if streams else "H", bytes(3)) + copy_data(b"one")
+    rest = copy_data(b"two") + COPY_DONE + wire.message("Z", b"I")
+    for byte in first[:-1]:
+        client.socket.receive(bytes([byte]))
+    session.drain()
+    client.socket.receive(first[-1:] + rest)
+    assert b"".join(written[1:-1]) == (first if streams else first + rest)
+    assert b"57P01" in written[-1] and client.closed
