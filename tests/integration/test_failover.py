@@ -109,6 +109,7 @@ def test_a_standby_is_recognised_and_used_only_as_the_url_allows(new_db, new_rep
     refusing = proxy("", *strict, db=db, ready=False)
     with pytest.raises(ConnectionRefusedError, match=r"57P03.*target_session_attrs=read-write"):
         refusing.wire()
+    assert refusing.get("/readyz") == (503, "PostgreSQL does not meet target_session_attrs\n")
 
     both = upstream(db.port, standby.port, options="target_session_attrs=prefer-standby")
     assert port_reached(proxy("", *both, db=db)) == standby.port
@@ -116,6 +117,13 @@ def test_a_standby_is_recognised_and_used_only_as_the_url_allows(new_db, new_rep
     standby.sql("SELECT pg_promote()")
     unasked.wait_ready()
     assert port_reached(refusing) == standby.port
+
+
+def test_a_read_only_primary_is_served_for_want_of_a_better_one(new_db, proxy):
+    db = new_db()
+    db.execute(f"ALTER ROLE {CONTROL_ROLE} SET default_transaction_read_only = on")
+    p = proxy("", *upstream(db.port, options="target_session_attrs=read-write"), db=db)
+    assert (port_reached(p), p.get("/readyz")[0]) == (db.port, 200)
 
 
 def test_a_promotion_beside_a_living_primary_is_loud_and_moves_nobody(new_db, new_replica, proxy):

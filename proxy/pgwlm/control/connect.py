@@ -30,6 +30,8 @@ FAILURES: Final = (
 
 ROLE: Final = "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::bool"
 _IDEAL: Final = 2
+# Being read-only chooses among hosts. Of the one in use, logins too ask only about recovery.
+_OF_ONE_HOST: Final = {"read-write": "primary", "read-only": ""}
 
 _SETTINGS: Final = {
     # No object that a user can create may stand in for a built-in one.
@@ -43,6 +45,10 @@ _SETTINGS: Final = {
 
 class NoPasswordError(ConnectionError):
     """The server is up, but the command or file that gives the control role's password fails."""
+
+
+class UnsuitableError(ConnectionError):
+    """A server is up, but not of the kind that target_session_attrs asks for."""
 
 
 def cause_of(failure: BaseException) -> str:
@@ -78,11 +84,13 @@ async def connect(url: str, application_name: str, *, any_role: bool = False) ->
     try:
         found = await asyncio.to_thread(servers, url)
         target = "" if any_role else found[0]["target_session_attrs"]
+        if len(found) == 1:
+            target = _OF_ONE_HOST.get(target, target)
         if target == "prefer-standby":
             choices = [(server, wanted) for wanted in ("standby", "") for server in found]
         else:
             choices = [(server, target) for server in found]
-        causes = {}
+        causes, kind = {}, ConnectionError
         for server, wanted in choices:
             try:
                 return await _suitable(await _open(server, application_name), wanted)
@@ -90,12 +98,13 @@ async def connect(url: str, application_name: str, *, any_role: bool = False) ->
                 raise
             except (OSError, asyncpg.CannotConnectNowError) as error:
                 causes[place(server)] = network_cause(error)
+                kind = UnsuitableError if isinstance(error, UnsuitableError) else kind
             except asyncpg.PostgresError as error:  # callers tell refusals apart by their class
                 raise type(error)(refused_login(server, error)) from None
     except (ConfigError, Refusal) as error:
         raise ConnectionError(str(error)) from None
     places = " or ".join(f"{where} ({cause})" for where, cause in causes.items())
-    raise ConnectionError(
+    raise kind(
         f"cannot connect to PostgreSQL at {places}. Check that the server is running, and the host,"
         " port and options in the URL"
     )
@@ -104,7 +113,7 @@ async def connect(url: str, application_name: str, *, any_role: bool = False) ->
 async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Connection:
     try:
         if target and not suitability(target, *(await connection.fetch(ROLE))[0]):
-            raise ConnectionError(f"it does not meet target_session_attrs={target}")
+            raise UnsuitableError("it does not meet target_session_attrs")
     except BaseException:
         connection.terminate()
         raise

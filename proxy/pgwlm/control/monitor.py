@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Final
 
 from pgwlm.control.channel import Channel
-from pgwlm.control.connect import FAILURES, connect, is_refusal
+from pgwlm.control.connect import FAILURES, UnsuitableError, connect, is_refusal
 from pgwlm.control.cpu_priority import CpuPriority
 from pgwlm.control.facts import Facts, Size, find_access, read_facts
 from pgwlm.control.host import SHORT_OF_MEMORY, Host
@@ -59,6 +59,7 @@ class Monitor:
         self.failures = 0
         self.memory_pressure = False
         self.on_new_server: Callable[[], None] = lambda: None
+        self._unsuitable = False  # that attempt found the wrong kind of server
         self._settings = settings
         self._manager = manager
         self._sampler = Sampler(manager, lambda client: self.watches(client.server))
@@ -123,6 +124,8 @@ class Monitor:
         """Empty if clients may be sent here."""
         # A password that expires would otherwise take every proxy out of service at once.
         serves_on = self.refused and self._facts is not None
+        if self._unsuitable:
+            return "PostgreSQL does not meet target_session_attrs"
         if not (self.connected or serves_on):
             cause = "refuses the control connection" if self.refused else "is not reachable"
             return f"PostgreSQL {cause}"
@@ -220,8 +223,9 @@ class Monitor:
             channel = await Channel.open(self._settings.upstream)
         except FAILURES as failure:
             self.refused = is_refusal(failure)
+            self._unsuitable = isinstance(failure, UnsuitableError)
             raise
-        self.refused = False
+        self.refused = self._unsuitable = False
         try:
             facts = await read_facts(channel)
             roles = RoleWatcher(facts.version)
