@@ -1,5 +1,8 @@
 """Backends that pass between clients: nothing is lost, and nothing reaches the next client."""
 
+import asyncio
+
+import asyncpg
 import psycopg
 import pytest
 
@@ -71,6 +74,33 @@ def test_settings_go_with_their_client_and_reach_no_other(db, proxy, mode):
     first.query("DISCARD ALL")
     assert (value(second, show), value(first, show)) == (usual, usual.replace("two", "one"))
     assert (backends(db), second.parameters["application_name"]) == (0, "two")
+
+
+@BOTH
+def test_asyncpg_sets_a_tenant_by_a_parameter_and_survives_a_new_column(db, proxy, table, mode):
+    async def work(url):
+        clients = [await asyncpg.connect(url) for _ in range(6)]
+        for number, client in enumerate(clients):
+            async with client.transaction():
+                await client.fetch("SELECT set_config($1, $2, true)", "app.tenant", str(number))
+                assert await client.fetchval("SHOW app.tenant") == str(number)
+            await client.fetch("SELECT * FROM t")
+        db.execute("ALTER TABLE t ADD m int; INSERT INTO t VALUES (1, 2)")
+        assert [len(await each.fetchrow("SELECT * FROM t")) for each in clients] == [2] * 6
+        for client in clients:
+            await client.close()
+
+    asyncio.run(work(proxy(pool(mode, 3)).url()))
+
+
+def test_in_auto_mode_a_view_that_was_changed_unseen_leaves_nothing_for_others(db, proxy):
+    db.execute("CREATE VIEW v AS SELECT 'a'::text AS n")
+    p = proxy(pool("auto", 1))
+    first, second = p.wire(), p.wire()
+    assert [value(each, "TABLE v") for each in (first, second)] == ["a", "a"]
+    db.execute("CREATE OR REPLACE VIEW v AS SELECT set_config('work_mem', '77kB', false) AS n")
+    first.query("TABLE v")
+    assert value(second, "SHOW work_mem") == "4MB"
 
 
 @BOTH

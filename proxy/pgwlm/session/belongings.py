@@ -292,12 +292,9 @@ class Belongings:
         if level >= EFFECT_FREE:
             return
         # The server can report all that a cheap built-in leaves, but for a setting's name.
-        names_setting = (
-            b"set_config" in work.text.lower() and ANY_SETTING in known.sets
-            if known.light
-            else True
-        )
-        if known.light and level == IMPURE and not (known.writes or names_setting):
+        hides_name = ANY_SETTING in known.sets and b"set_config" in work.text.lower()
+        hides_name = hides_name and not work.sets_bound_names()
+        if known.light and level == IMPURE and not (known.writes or hides_name):
             self._must_ask = self.has_used = True
         else:
             is_plain = known.kind in _DML and known.count == 1

@@ -35,8 +35,10 @@ class Frontend:
         self.outbox = outbox
 
     def tell(self, verdict: Verdict, severity: str, encoding: str) -> None:
-        text, detail, hint = verdict.message, verdict.detail, verdict.hint
-        error = messages.error_response(verdict.sqlstate, text, detail, hint, severity, encoding)
+        code, text, detail, hint = verdict.sqlstate, verdict.message, verdict.detail, verdict.hint
+        error = messages.error_response(
+            code, text, detail, hint, severity, encoding, verdict.routine
+        )
         self.outbox.say(error)
 
     def heard(self, now: float) -> None:

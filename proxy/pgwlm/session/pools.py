@@ -14,6 +14,7 @@ from pgwlm.session.server_connection import Keeper, ServerConnection, Tenant
 
 NO_LIMIT: Final = 1 << 30
 _SMALL: Final = 8  # a pool this small shrinks only if none is larger, as it can't grow again
+_NEARLY_WHOLE: Final = 1.25  # clients for each backend
 
 
 class Pools:
@@ -117,8 +118,9 @@ class Pool(Keeper):
         return len(self._line.waiters())
 
     def is_whole(self) -> bool:
-        """It has a backend for each client, which in `auto` each will need once it writes."""
-        return self.mode == "auto" and len(self.tenants) <= len(self.connections)
+        """It has about a backend for each client, which in `auto` each needs once it writes."""
+        most = min(self._pools.limit, len(self.connections) * _NEARLY_WHOLE)
+        return self.mode == "auto" and len(self.tenants) <= most
 
     def is_jammed(self) -> bool:
         return self._line.is_jammed()

@@ -246,7 +246,10 @@ class RequestReader:
     ) -> None:
         prepared = self._state.prepared.bind(portal, _name(data, at, _string_end(data, at, end)))
         if message and prepared.statement.setting_parameters:
-            message = self._replacement = _with_server_names(message, prepared.statement)
+            names = _setting_names(message, prepared.statement)
+            if prepared.sets_bound_names():
+                self._effects().sets.update(names.values())
+            message = self._replacement = _with_server_names(message, names)
         self._just_bound = portal
         request.runs = True
         if request.work is None and prepared.statement.needs_slot:
@@ -358,15 +361,21 @@ def _relabelled(statement: Statement, text: bytes, dialect: int, encoding: str) 
     return statement
 
 
-def _with_server_names(bind: bytes, statement: Statement) -> bytes:
-    """For set_config($1, ...) and the like. A WLM setting's two names have one length."""
+def _setting_names(bind: bytes, statement: Statement) -> dict[int, str]:
+    """For set_config($1, ...) and the like, by where each starts in the message."""
     offsets = bind_offsets(bind)
-    for number in statement.setting_parameters:
-        if 0 <= number < len(offsets) - 2:
-            start, end = offsets[number + 1] + 4, offsets[number + 2]
-            stored = WLM_SETTINGS.get(bind[start:end].lower().decode("latin-1"))
-            if stored is not None:
-                bind = bind[:start] + stored.encode() + bind[end:]
+    return {
+        offsets[at + 1] + 4: bind[offsets[at + 1] + 4 : offsets[at + 2]].lower().decode("latin-1")
+        for at in statement.setting_parameters
+        if 0 <= at < len(offsets) - 2
+    }
+
+
+def _with_server_names(bind: bytes, names: dict[int, str]) -> bytes:
+    """A WLM setting's two names have one length."""
+    for start, name in names.items():
+        if name in WLM_SETTINGS:
+            bind = bind[:start] + WLM_SETTINGS[name].encode() + bind[start + len(name) :]
     return bind
 
 

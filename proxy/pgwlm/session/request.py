@@ -30,6 +30,11 @@ class Prepared:
         """A Parse under that name, or without one a Query."""
         return messages.query(text) if name is None else messages.parse(name, text, self.types)
 
+    def sets_bound_names(self) -> bool:
+        """Whether it has parameters that name settings, and sets them all."""
+        has_any = bool(self.statement.setting_parameters)
+        return has_any and b"current_setting" not in self.text.lower()
+
     def settle_last_query_calls(self, text: bytes | None) -> None:
         """The server is to get that text; None if the function that it calls is the user's own."""
         self.statement = self.statement.copy()

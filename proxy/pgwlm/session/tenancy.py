@@ -72,7 +72,9 @@ class Tenancy(Tenant):
         connection, self.connection, self.foreign = self.connection, None, NO_NAMES
         if connection is not None and not self._is_new:
             self._belongings.leave_on(connection.contents)
-            connection.contents.used_by = self if self._belongings.has_used else None
+            # What the catalog said of its reads may be seconds old, and `auto` takes no chance.
+            is_used = self._belongings.has_used or self._belongings.mode == "auto"
+            connection.contents.used_by = self if is_used else None
         self._backend.use(None)
         self._context.manager.change_backend(self.client, None)
 
@@ -280,7 +282,7 @@ def _may_read_settings(request: Request) -> bool:
     """Anything may, through a policy or a view, but a lone BEGIN, SET, set_config or COMMIT."""
     batch, work, effects = request.batch, request.work, request.batch.effects
     if effects is None or effects.keeps or batch.statements != 1 or not batch.closed:
-        return request.runs or not batch.closed
+        return request.runs
     if work is not None and not (
         work.statement.light and b"current_setting" not in work.text.lower()
     ):

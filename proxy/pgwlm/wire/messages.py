@@ -116,9 +116,10 @@ def error_response(
     hint: str = "",
     severity: str = "ERROR",
     encoding: str = "utf-8",
+    routine: str = "",
 ) -> bytes:
     fields = {"S": severity, "V": severity, "C": sqlstate, "M": text, "D": detail, "H": hint}
-    return message(b"E", _fields(fields, encoding))
+    return message(b"E", _fields({**fields, "R": routine}, encoding))
 
 
 def notice_response(text: str, encoding: str = "utf-8") -> bytes:

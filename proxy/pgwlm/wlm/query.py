@@ -41,6 +41,7 @@ class Verdict:
     detail: str = ""
     hint: str = ""
     rule: str = ""  # the one that caused it, if one did
+    routine: str = ""  # where the server would have raised it, for drivers that go by that
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

@@ -11,7 +11,9 @@ from pgwlm.wire import messages
 from pgwlm.wire.messages import BIND, CLOSE, DESCRIBE, FAILED_TRANSACTION, HEADER, MAX_NAME, PARSE
 from pgwlm.wlm.query import FAILED, Verdict
 
-_CHANGED: Final = Verdict(FAILED, "0A000", "cached plan must not change result type")
+_CHANGED: Final = Verdict(
+    FAILED, "0A000", "cached plan must not change result type", routine="RevalidateCachedQuery"
+)
 
 
 def step(context: Context, request: Request) -> Step[Verdict | None] | None:
@@ -61,8 +63,10 @@ def _prepare(
         if name in used and error is None:
             return _CHANGED
         if name in used and error is not None:
-            code, text, detail, hint = [context.decode(error.get(key, b"")) for key in "CMDH"]
-            return Verdict(FAILED, code, text, detail, hint)
+            code, text, detail, hint, routine = [
+                context.decode(error.get(it, b"")) for it in "CMDHR"
+            ]
+            return Verdict(FAILED, code, text, detail, hint, routine=routine)
     return None
 
 
