@@ -2,6 +2,7 @@
 
 import pytest
 
+from pgwlm.session.steps.signals import carry_out
 from tests.harness.wire import SYNC, bind, execute, parse
 from tests.unit.conversation import World
 
@@ -197,3 +198,37 @@ def test_in_a_crowded_pool_heavy_statements_take_the_backend_that_has_run_one_be
     for each in [first, *(world.connect() for _ in range(4))]:
         each.send(f"INSERT INTO t VALUES ({each.socket.pid})")
     assert [len(socket.backend.ran) > 0 for socket in world.sockets].count(True) == 1
+
+
+def test_clients_that_set_the_same_names_one_by_one_all_find_a_backend(start):
+    world, first = start(pooled(2, "auto"))
+    for number, client in enumerate([first, *(world.connect() for _ in range(4))]):
+        opening = ["BEGIN", "SET timezone = 'x'", f"SET app.a = '{number}'", "SET app.b = 'b'"]
+        assert "E" not in client.send(*opening)
+        assert client.send("SHOW app.a", "COMMIT") == f"T D:{number} C Z:T C Z:I"
+
+
+def test_a_client_that_sets_one_name_leaves_the_last_clean_backend_to_the_others(start):
+    world, first = start(pooled(2, "auto"))
+    second, plain = world.connect(), world.connect()
+    for client in (first, second, first):
+        assert "E" not in client.send("BEGIN", "SET app.a = 'a'", READ, "COMMIT")
+    assert plain.send(READ) == "T C Z:I"
+
+
+def test_a_client_never_reads_on_a_backend_with_a_name_that_it_has_not_set(start):
+    world, first = start(pooled(1, "auto"))
+    second = world.connect()
+    first.send("BEGIN", READ, "SET app.a = 'a'", "COMMIT")
+    assert second.send("BEGIN", "SET timezone = 'x'", READ).endswith("Z:T E:53300")
+
+
+def test_a_signal_from_another_process_reaches_only_the_logins_that_it_may(start):
+    world, client = start()
+    world.occupy()
+    client.send(READ)
+    calls = [(client.socket.pid, False, world.now, "stop that"), (999, False, world.now, None)]
+    for logins, heard in [({"other"}, ""), ({"u"}, "E:57014 Z:I")]:
+        carry_out(world.shared, calls, logins)
+        world.wait(0.1)
+        assert client.read() == heard
