@@ -79,9 +79,8 @@ class Belongings:
     def __init__(self, context: Context) -> None:
         self.settings: dict[str, str] = {}  # those that it has set, as last read
         self.mode = context.shared.pools.mode  # a reload leaves it the promise that it came under
-        self.bound_by = (
-            "session mode" if self.mode == "session" else ""
-        )  # why it can never leave its backend
+        is_fixed = self.mode == "session"
+        self.bound_by = "session mode" if is_fixed else ""  # why it can never leave its backend
         self.left_behind = ""  # why it could not, when the server was last asked
         self.has_used = False  # it has run more than reads on its present backend
         self.has_parsed = False  # in a transaction that has otherwise only begun
@@ -92,9 +91,7 @@ class Belongings:
         self._unjudged: dict[int, Prepared] = {}  # reads that it has run, by fingerprint
         self._unjudged_bytes = 0
         self._unweighed = 0  # or _WROTE, or _RAN_ANYTHING: the database's functions decide the rest
-        self._has_marked = (
-            self.mode == "session"
-        )  # its backend can't be made fit for another client
+        self._has_marked = is_fixed  # its backend can't be made fit for another client
         self._must_ask = False  # it may have left something on the backend
         self._settings_read_at = 0  # the state's count of changes then
         self._opening = b""  # messages that bring a backend to where its transaction is

@@ -13,7 +13,7 @@ from pgwlm.session.backend_line import LONG, BackendLine
 from pgwlm.session.server_connection import Keeper, ServerConnection, Tenant
 
 NO_LIMIT: Final = 1 << 30
-_SMALL: Final = 8  # a pool this small shrinks only if none is larger, as it can't grow again
+_SMALL: Final = 8  # backends that a pool keeps, as it may be unable to grow again
 _NEARLY_WHOLE: Final = 1.25  # clients for each backend
 
 

@@ -283,8 +283,6 @@ def _may_read_settings(request: Request) -> bool:
     batch, work, effects = request.batch, request.work, request.batch.effects
     if effects is None or effects.keeps or batch.statements != 1 or not batch.closed:
         return request.runs
-    if work is not None and not (
-        work.statement.light and b"current_setting" not in work.text.lower()
-    ):
+    if work is not None and (not work.statement.light or b"current_setting" in work.text.lower()):
         return True
     return not (effects.sets or effects.controls_transaction)

@@ -105,9 +105,7 @@ class Client:
         self.owner = owner
         self.told_pid = pid  # the one that it got at login, and is known by
         self.pid = pid  # of its present backend; `no_pid` while it has none
-        self.no_pid = -1 - next(_SERIALS) % (
-            1 << 30
-        )  # its own, and safe to give the server as a pid
+        self.no_pid = -1 - next(_SERIALS) % (1 << 30)  # its own, and safe to send as a pid
         self.user = user
         self.database = database
         self.database_key = crc32(database.encode(errors="replace"))

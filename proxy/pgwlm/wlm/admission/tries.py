@@ -22,15 +22,14 @@ _EARNED_BY_ENDING: Final = 2  # quickly, while no other has been busy for long
 _LOST_BY_WORKING: Final = 12
 _PAUSE_PER_SECOND: Final = 3.0  # from one heavy try's start to the next's, for each second of it
 _LONGEST_PAUSE: Final = 5.0
+_MOST_DOUBLINGS: Final = 64  # a thousand would overflow
 
 SortKey = tuple[str, str, int, bool, bool]
 
 
 class Sort:
     def __init__(self, is_doubted: bool) -> None:
-        self.is_doubted = (
-            is_doubted  # its tries are taken for as heavy as predicted, until they end
-        )
+        self.is_doubted = is_doubted  # its tries count as heavy from the start
         self.line = Line(takes_turns=False)
         self.busy = 0  # its tries that run, and were not last seen asleep
         self.earned = 0  # tries that need no gap, for those that wait now
@@ -39,7 +38,7 @@ class Sort:
 
     def is_due(self, query: Query, predicted: float, now: float) -> bool:
         length = predicted if self.is_doubted else query.client.record.heavy_seconds
-        gap = max(BRIEF_SECONDS, length) * 2.0 ** (self.busy - 1)
+        gap = max(BRIEF_SECONDS, length) * 2.0 ** (min(self.busy, _MOST_DOUBLINGS) - 1)
         return self.earned > 0 or now >= self.tried_at + max(self._pause, gap if self.busy else 0.0)
 
     def try_ended(self, seconds: float) -> None:
