@@ -6,7 +6,7 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from tests.harness import CONTROL_ROLE, PASSWORD, wait_until, wire
+from tests.harness import CONTROL_ROLE, PASSWORD, background, wait_until, wire
 
 ONE_SLOT = '[[queue]]\nname = "main"\nquery_concurrency = 1\n'
 
@@ -217,3 +217,20 @@ def test_logins_find_the_primary_when_the_control_role_cannot_ask(new_db, new_re
     db.cluster.stop()
     standby.sql("SELECT pg_promote()")
     wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
+
+
+def test_a_smart_shutdown_is_not_held_up_and_counts_as_down(new_db, new_replica, proxy):
+    db = new_db()
+    db.install()
+    standby = new_replica(db)
+    p = proxy("", *upstream(db.port, standby.port), "--fleet", "prod", db=db)
+    client, pid_file = p.wire(), db.cluster.data / "postmaster.pid"
+    db.admin.close()
+    stopping = background(lambda: db.cluster.stop("smart"))
+    wait_until(lambda: port_reached(p) is None, "a refused login")
+    wait_until(lambda: p.get("/readyz") == (503, "PostgreSQL is not reachable\n"))
+    assert client.query("SELECT 1").rows == [("1",)]
+    standby.sql("SELECT pg_promote()")
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
+    wait_until(lambda: not pid_file.exists(), "the server to exit")
+    stopping.result()

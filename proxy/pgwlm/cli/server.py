@@ -16,6 +16,7 @@ from pgwlm.cli import logs, systemd
 from pgwlm.cli.configuration import Sources
 from pgwlm.cli.family import RELOAD_ALONE, Family
 from pgwlm.cli.handover import START_SECONDS, Bequest, Predecessor, Successor, socket_key
+from pgwlm.control.connect import watch_for_shutdowns
 from pgwlm.control.failover import Failover
 from pgwlm.control.fleet.membership import Membership
 from pgwlm.control.monitor import Monitor
@@ -132,6 +133,7 @@ class Server:
         parts.push_async_callback(self._webhook.close)
         parts.push_async_callback(_stop, asyncio.create_task(self._webhook.run()))
         parts.push_async_callback(_stop, asyncio.create_task(watch_replicas(self._manager)))
+        parts.push_async_callback(_stop, asyncio.create_task(watch_for_shutdowns()))
         parts.push_async_callback(self._web.close)
         parts.push_async_callback(self._fleet.leave)
         await self._fleet.follow(settings, self._family.board_in_use)

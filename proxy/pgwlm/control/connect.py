@@ -4,6 +4,7 @@ import asyncio
 import getpass
 import os
 import ssl
+from contextlib import suppress
 from typing import Final
 
 import asyncpg
@@ -14,11 +15,13 @@ from pgwlm.control.advice import refused_login
 from pgwlm.control.password import find_password
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.url import Options, place, servers
-from pgwlm.relay.refusal import Refusal, network_cause
+from pgwlm.relay import own_connections
+from pgwlm.relay.refusal import CANNOT_CONNECT_NOW, Refusal, network_cause
 from pgwlm.relay.upstream import Upstream, pinned_context
 
 CONNECT_TIMEOUT: Final = 5.0
 COMMAND_TIMEOUT: Final = 5.0
+_TRIAL_INTERVAL: Final = 60.0  # rare, since a login may run password_command and be logged
 
 # Everything that a lost, refused or hung connection can raise. TimeoutError is an OSError.
 FAILURES: Final = (
@@ -110,6 +113,15 @@ async def connect(url: str, application_name: str, *, any_role: bool = False) ->
     )
 
 
+async def watch_for_shutdowns() -> None:
+    """Logs in now and then, since no client may come, and none does to an unused standby."""
+    while True:
+        await asyncio.sleep(_TRIAL_INTERVAL)
+        for server in own_connections.servers():
+            with suppress(*FAILURES, ConfigError, Refusal):
+                await (await _open(server, "pgwlm check")).close(timeout=1)
+
+
 async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Connection:
     try:
         if target and not suitability(target, *(await connection.fetch(ROLE))[0]):
@@ -121,6 +133,17 @@ async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Conn
 
 
 async def _open(server: Options, application_name: str) -> asyncpg.Connection:
+    try:
+        connection = await _log_in(server, application_name)
+    except (asyncpg.CannotConnectNowError, Refusal) as error:
+        if error.sqlstate == CANNOT_CONNECT_NOW:
+            own_connections.drop(place(server))
+        raise
+    own_connections.note(connection, server)
+    return connection
+
+
+async def _log_in(server: Options, application_name: str) -> asyncpg.Connection:
     user = server.get("user") or getpass.getuser()
     server = {"user": user, "dbname": user} | server
     upstream = await asyncio.to_thread(_prepare, server)

@@ -5,9 +5,15 @@ import time
 from collections.abc import Awaitable, Callable
 from ssl import SSLError
 
-from pgwlm.relay import descriptors
+from pgwlm.relay import descriptors, own_connections
 from pgwlm.relay.channel import Channel
-from pgwlm.relay.refusal import INVALID_AUTHORIZATION, Refusal, ServerRefusal, unreachable
+from pgwlm.relay.refusal import (
+    CANNOT_CONNECT_NOW,
+    INVALID_AUTHORIZATION,
+    Refusal,
+    ServerRefusal,
+    unreachable,
+)
 from pgwlm.relay.upstream import Upstream
 from pgwlm.wire import authentication
 from pgwlm.wire.messages import ProtocolError, int32_at, message, query, row_values
@@ -209,6 +215,8 @@ async def _first_request(
         return backend, await backend.next_request()
     except ServerRefusal as refusal:
         channel.close()
+        if refusal.sqlstate == CANNOT_CONNECT_NOW:
+            own_connections.drop(upstream.place)
         if refusal.sqlstate != INVALID_AUTHORIZATION or others in ((), (bool(channel.tls),)):
             raise
         return await _first_request(upstream, startup, others)
