@@ -1,6 +1,7 @@
 """A list of hosts as the upstream, and a standby."""
 
 import json
+import socket
 from contextlib import suppress
 
 import psycopg
@@ -234,3 +235,24 @@ def test_a_smart_shutdown_is_not_held_up_and_counts_as_down(new_db, new_replica,
     wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
     wait_until(lambda: not pid_file.exists(), "the server to exit")
     stopping.result()
+
+
+def test_a_reload_tries_a_changed_upstream_out(db, proxy, tcp_relay):
+    def naming(port):
+        return f'upstream = "{upstream(port)[1]}"\n'
+
+    p = proxy(naming(db.port), env={"PGWLM_UPSTREAM": ""})
+    client = p.wire()
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        dead = naming(unused.getsockname()[1])
+        assert not p.reload(dead)
+        assert "the new one does not: cannot connect" in p.log()
+        assert not p.reload(naming(db.port).replace(f":{PASSWORD}@", ":wrong@"))
+        assert p.reload(naming(tcp_relay(db.port).port))  # the same server, by another address
+        assert client.query("SELECT 1").rows == [("1",)]
+
+        stranded = proxy(dead, env={"PGWLM_UPSTREAM": ""}, ready=False)
+        assert stranded.reload(dead.replace("127.0.0.1", "localhost"))
+    assert stranded.reload(naming(db.port))
+    stranded.wait_ready()

@@ -11,6 +11,7 @@ import psycopg
 import pytest
 import trustme
 
+from pgwlm.relay.upstream import Upstream
 from tests.harness import wait_until, wire
 from tests.harness.programs import run
 from tests.harness.waiting import cancel_once
@@ -111,11 +112,14 @@ def test_the_servers_certificate_is_checked_as_sslmode_says(site, tmp_path):
         ("127.0.0.1", "verify-ca", strangers, False),
         ("127.0.0.1", "require", strangers, False),
     ]:
-        site.configured(upstream=upstream(host, sslmode=mode, sslrootcert=roots))
+        url = upstream(host, sslmode=mode, sslrootcert=roots)
         if works:
+            site.configured(upstream=url)
             assert site.login().query(SERVER_LEG_IS_TLS).rows == [("t",)]
         else:
-            assert "certificate verify failed" in site.refusal()["M"]
+            with pytest.raises(OSError, match="certificate verify failed"):
+                asyncio.run(Upstream.from_url(url).connect(tls=True))  # as a client's login does
+            assert not site.proxy.reload(f'upstream = "{url}"\n')
     site.configured(upstream=site.upstream(sslmode="prefer", sslrootcert=strangers))
     assert site.login().query(SERVER_LEG_IS_TLS).rows == [("f",)]
 

@@ -124,7 +124,7 @@ def test_the_proxy_starts_before_the_server_and_outlives_its_restart(new_db, pro
     assert p.wire().query("SELECT count(*) FROM generate_series(1, 3)").rows == [("3",)]
 
 
-def test_a_reload_moves_the_listener_and_the_upstream(db, proxy, tcp_relay, cleanup):
+def test_a_reload_moves_the_listener_and_the_upstream(db, new_db, proxy, tcp_relay, cleanup):
     def config(listen, upstream_port):
         upstream = connection_url(upstream_port, CONTROL_ROLE, db.name, PASSWORD)
         return f'listen = "{listen}"\nupstream = "{upstream}"\n'
@@ -148,7 +148,7 @@ def test_a_reload_moves_the_listener_and_the_upstream(db, proxy, tcp_relay, clea
 
     busy = p.wire()
     busy.query("BEGIN")
-    network = tcp_relay(db.port)
+    network = tcp_relay(new_db().port)
     assert p.reload(config(f"127.0.0.1:{p.port}", network.port))
     assert old.read_to_end().sqlstate == "57P01"
     assert busy.query("COMMIT").error is None

@@ -16,7 +16,8 @@ from pgwlm.cli import logs, systemd
 from pgwlm.cli.configuration import Sources
 from pgwlm.cli.family import RELOAD_ALONE, Family
 from pgwlm.cli.handover import START_SECONDS, Bequest, Predecessor, Successor, socket_key
-from pgwlm.control.connect import watch_for_shutdowns
+from pgwlm.control.connect import FAILURES, cause_of, watch_for_shutdowns
+from pgwlm.control.facts import identify
 from pgwlm.control.failover import Failover
 from pgwlm.control.fleet.membership import Membership
 from pgwlm.control.monitor import Monitor
@@ -240,10 +241,11 @@ class Server:
             else:
                 failover.renew(hosts)
             settings = failover.narrow(new.settings)
+            is_same_server = settings.upstream == before.upstream or await self._try_out(settings)
             if settings.upstream == before.upstream:
                 self._check(policy)
             await self._fleet.check(settings)
-            await self._reload_ports(settings, before)
+            await self._reload_ports(settings, before, is_same_server)
         except ConfigError as error:
             if failover is not self._failover:
                 failover.close()
@@ -263,10 +265,21 @@ class Server:
             self._announce()
             log.info("reloaded")
 
-    async def _reload_ports(self, settings: Settings, before: Settings) -> None:
+    async def _try_out(self, settings: Settings) -> bool:
+        """Whether a changed upstream leads to the present server. Raises ConfigError."""
+        try:
+            return self._monitor.watches(await identify(settings.upstream))
+        except FAILURES as failure:
+            if not self._monitor.connected:
+                return False
+            raise ConfigError(
+                f"the present upstream works, and the new one does not: {cause_of(failure)}"
+            ) from None
+
+    async def _reload_ports(self, settings: Settings, before: Settings, same_server: bool) -> None:
         await self._web.reload(settings)
         try:
-            await self._listener.reload(settings)
+            await self._listener.reload(settings, same_server)
         except ConfigError:
             await self._web.reload(before)
             raise

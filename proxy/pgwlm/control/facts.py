@@ -70,6 +70,15 @@ class Access:
     temp_files: Probe | None = None
 
 
+async def identify(url: str) -> str:
+    """The server that the URL leads to, as `Facts.server`. Raises one of FAILURES."""
+    channel = await Channel.open(url)
+    try:
+        return (await read_facts(channel)).server
+    finally:
+        channel.close()
+
+
 async def read_facts(channel: Channel) -> Facts:
     return Facts(*(await channel.fetch(_FACTS))[0])
 

@@ -62,6 +62,7 @@ def prepare(settings: Settings) -> tuple[Upstream, Certificate | None]:
 class Listener:
     def __init__(self, settings: Settings, shared: Shared, oversight: Oversight) -> None:
         self.upstream, self._certificate = prepare(settings)
+        self.places = {self.upstream.place}  # each name that the present server has gone by
         self.oversight = oversight
         self.address = settings.listen
         self.accepting = False
@@ -99,7 +100,7 @@ class Listener:
         self._accept_on(sockets or await bind(self._settings.listen, "listen"))
         self.accepting = True
 
-    async def reload(self, settings: Settings) -> None:
+    async def reload(self, settings: Settings, same_server: bool = False) -> None:
         """New logins get the new settings. Raises ConfigError, and then changes nothing."""
         upstream, certificate = await asyncio.to_thread(prepare, settings)
         if settings.listen != self._settings.listen and self.sockets:
@@ -107,11 +108,12 @@ class Listener:
         self._settings, self._certificate = settings, certificate
         self.room.settings = settings
         self.room.share_out()
-        self.change_server(upstream)
+        self.change_server(upstream, same_server)
 
-    def change_server(self, upstream: Upstream) -> None:
-        moved = not upstream.is_same_server(self.upstream)
+    def change_server(self, upstream: Upstream, same_server: bool = False) -> None:
+        moved = not same_server and upstream.place != self.upstream.place
         self.upstream = upstream
+        self.places = {upstream.place} if moved else {upstream.place, *self.places}
         if moved:
             # Nothing watches the old server any more, and its pids mean nothing on the new one.
             self._server_checks_clients = True
@@ -120,7 +122,7 @@ class Listener:
     def drop_former_server(self) -> None:
         """Statements on a dead server would keep their slots until TCP gave up on it."""
         for connection in self._all():
-            if not connection.backend.upstream.is_same_server(self.upstream):
+            if connection.backend.upstream.place not in self.places:
                 connection.abort()
 
     def write_off(self, servers: set[str]) -> None:

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from pgwlm.relay.backend import Backend
 from pgwlm.relay.oversight import Oversight
-from pgwlm.relay.upstream import Upstream
 from pgwlm.wire.messages import TERMINATE_MESSAGE
 
 OVERSIGHT_TIMEOUT = 3.0
@@ -21,7 +20,7 @@ class Host(Protocol):
     def oversight(self) -> Oversight: ...
 
     @property
-    def upstream(self) -> Upstream: ...
+    def places(self) -> set[str]: ...
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
 
@@ -101,7 +100,7 @@ class BackendSocket:
 
     def _is_watched(self) -> bool:
         backend, host = self._backend, self._host
-        is_at_address = backend.upstream.is_same_server(host.upstream)
+        is_at_address = backend.upstream.place in host.places
         return is_at_address and host.oversight.watches(backend.server)
 
     def _tell(self, event: Callable[..., None], *arguments: object) -> None:

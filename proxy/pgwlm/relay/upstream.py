@@ -107,9 +107,6 @@ class Upstream:
     def place(self) -> str:
         return place({"host": self.host, "hostaddr": self.address, "port": str(self.port)})
 
-    def is_same_server(self, other: "Upstream") -> bool:
-        return (self.host, self.address, self.port) == (other.host, other.address, other.port)
-
     def suits(self, parameters: Mapping[str, str]) -> bool:
         """Whether a server that says this at login is of the kind that was asked for.
 
