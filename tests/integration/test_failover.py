@@ -256,3 +256,12 @@ def test_a_reload_tries_a_changed_upstream_out(db, proxy, tcp_relay):
         assert stranded.reload(dead.replace("127.0.0.1", "localhost"))
     assert stranded.reload(naming(db.port))
     stranded.wait_ready()
+
+
+def test_a_slow_password_command_is_no_silence_of_the_host(db, proxy, tcp_relay):
+    first, second = tcp_relay(db.port), tcp_relay(db.port)
+    flag, url = upstream(first.port, second.port)
+    command = f"test $PGPORT = {first.port} && sleep 2.3; echo {PASSWORD}"
+    p = proxy(f"password_command = '{command}'\n", flag, url.replace(f":{PASSWORD}@", "@"))
+    assert f"using PostgreSQL at 127.0.0.1:{first.port}" in p.log()
+    assert "failing over" not in p.log()

@@ -4,7 +4,8 @@ import asyncio
 import getpass
 import os
 import ssl
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Final
 
 import asyncpg
@@ -45,6 +46,8 @@ _SETTINGS: Final = {
     "idle_session_timeout": "0",
 }
 
+_Pause = Callable[[], AbstractContextManager[None]]
+
 
 class NoPasswordError(ConnectionError):
     """The server is up, but the command or file that gives the control role's password fails."""
@@ -78,11 +81,14 @@ def suitability(target: str, standby: bool, read_only: bool) -> int:
     return _IDEAL if ideal.get(target, True) else int(target == "prefer-standby")
 
 
-async def connect(url: str, application_name: str, *, any_role: bool = False) -> asyncpg.Connection:
+async def connect(
+    url: str, application_name: str, *, any_role: bool = False, pause: _Pause = nullcontext
+) -> asyncpg.Connection:
     """Connect as the control role, to the first host that suits. Raises one of FAILURES.
 
     A call that outlasts COMMAND_TIMEOUT raises TimeoutError; pass `timeout=` for longer work.
     Drop a connection that timed out with `terminate()`, because `close()` waits for the server.
+    The password is looked up within `pause`, for a caller that times the server.
     """
     try:
         found = await asyncio.to_thread(servers, url)
@@ -96,7 +102,7 @@ async def connect(url: str, application_name: str, *, any_role: bool = False) ->
         causes, kind = {}, ConnectionError
         for server, wanted in choices:
             try:
-                return await _suitable(await _open(server, application_name), wanted)
+                return await _suitable(await _open(server, application_name, pause), wanted)
             except NoPasswordError:
                 raise
             except (OSError, asyncpg.CannotConnectNowError) as error:
@@ -119,7 +125,7 @@ async def watch_for_shutdowns() -> None:
         await asyncio.sleep(_TRIAL_INTERVAL)
         for server in own_connections.servers():
             with suppress(*FAILURES, ConfigError, Refusal):
-                await (await _open(server, "pgwlm check")).close(timeout=1)
+                await (await _open(server, "pgwlm check", nullcontext)).close(timeout=1)
 
 
 async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Connection:
@@ -132,9 +138,9 @@ async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Conn
     return connection
 
 
-async def _open(server: Options, application_name: str) -> asyncpg.Connection:
+async def _open(server: Options, application_name: str, pause: _Pause) -> asyncpg.Connection:
     try:
-        connection = await _log_in(server, application_name)
+        connection = await _log_in(server, application_name, pause)
     except (asyncpg.CannotConnectNowError, Refusal) as error:
         if error.sqlstate == CANNOT_CONNECT_NOW:
             own_connections.drop(place(server))
@@ -143,11 +149,11 @@ async def _open(server: Options, application_name: str) -> asyncpg.Connection:
     return connection
 
 
-async def _log_in(server: Options, application_name: str) -> asyncpg.Connection:
+async def _log_in(server: Options, application_name: str, pause: _Pause) -> asyncpg.Connection:
     user = server.get("user") or getpass.getuser()
     server = {"user": user, "dbname": user} | server
     upstream = await asyncio.to_thread(_prepare, server)
-    password = await _password(server, upstream)
+    password = await _password(server, upstream, pause)
     # In `options`, since Neon drops a setting that is a startup parameter of its own.
     options = [server.get("options", ""), *(f"-c {name}={to}" for name, to in _SETTINGS.items())]
     settings = {"application_name": application_name, "options": " ".join(options)}
@@ -189,9 +195,10 @@ async def _log_in(server: Options, application_name: str) -> asyncpg.Connection:
             raise error from None
 
 
-async def _password(server: Options, upstream: Upstream) -> str:
+async def _password(server: Options, upstream: Upstream, pause: _Pause) -> str:
     try:
-        password = await asyncio.to_thread(find_password, server)
+        with pause():
+            password = await asyncio.to_thread(find_password, server)
     except ConfigError as error:
         try:
             (await upstream.connect(tls=False)).abort()

@@ -8,8 +8,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
@@ -44,6 +44,8 @@ class _Host:
     upstream: Upstream  # made in advance, so that a failover reads no file and can't fail
     score: float = 0.0
     heard_at: float = -math.inf
+    answer_due: float = -math.inf
+    paused_at: float = math.inf
     failed_at: float = -math.inf  # when a client's login last showed that it would not do
     system: int = 0  # the same for a primary and its standbys
     timeline: int = 0  # when it was last a primary; each promotion raises it. 0 if unknown
@@ -52,8 +54,28 @@ class _Host:
     started: float = math.inf  # by its own clock
     last_replayed: float = 0.0  # the last commit before its promotion, by its primary's clock
 
+    def heard(self, score: float) -> None:
+        self.score, self.heard_at = score, time.monotonic()
+        self.answer_due = self.heard_at + _SILENCE
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """The time that password_command takes is no silence of the host's."""
+        self.paused_at = time.monotonic()
+        try:
+            yield
+        finally:
+            self.answer_due += time.monotonic() - self.paused_at
+            self.paused_at = math.inf
+
+    def is_silent(self) -> bool:
+        return min(time.monotonic(), self.paused_at) >= self.answer_due
+
+    def is_awaited(self) -> bool:
+        return self.heard_at == -math.inf and not self.is_silent()
+
     def standing(self) -> float:
-        return self.score if time.monotonic() < self.heard_at + _SILENCE else 0.0
+        return 0.0 if self.is_silent() else self.score
 
     def fails_logins(self) -> bool:
         return time.monotonic() < self.failed_at + _SILENCE
@@ -149,13 +171,12 @@ class Failover:
         if first.place == in_use:
             first.system, first.timeline = lineage
         for host in self._hosts:
+            host.answer_due = time.monotonic() + _SILENCE
             complaint = partial("cannot ask {} for its role: {}".format, host.place)
             watching = reconnecting(partial(self._watch, host), complaint)
             self._tasks.append(asyncio.create_task(watching))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_SILENCE):
-                while any(host.heard_at == -math.inf for host in self._hosts):  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
+        while any(map(_Host.is_awaited, hosts)):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
         if first.place == in_use:
             current = [host for host in hosts if not host.is_replaced_by(first)]
         else:
@@ -200,10 +221,9 @@ class Failover:
 
     async def _watch(self, host: _Host, connected: Callable[[], None]) -> None:
         try:
-            connection = await connect(host.url, "pgwlm failover", any_role=True)
+            connection = await connect(host.url, "pgwlm failover", any_role=True, pause=host.pause)
         except Exception as error:
-            host.score = _ROLE_UNKNOWN if is_refusal(error) else 0.0
-            host.heard_at = time.monotonic()
+            host.heard(_ROLE_UNKNOWN if is_refusal(error) else 0.0)
             raise
         try:
             connected()
@@ -215,8 +235,7 @@ class Failover:
                     host.system, host.timeline, host.started, host.last_replayed = found
                     host.primary_since = time.monotonic()
                 was_standby = host.is_standby = standby
-                host.score = suitability(self._target, standby, read_only)
-                host.heard_at = time.monotonic()
+                host.heard(suitability(self._target, standby, read_only))
                 await asyncio.sleep(_ASK_INTERVAL)
         finally:
             connection.terminate()
