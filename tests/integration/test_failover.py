@@ -265,3 +265,17 @@ def test_a_slow_password_command_is_no_silence_of_the_host(db, proxy, tcp_relay)
     p = proxy(f"password_command = '{command}'\n", flag, url.replace(f":{PASSWORD}@", "@"))
     assert f"using PostgreSQL at 127.0.0.1:{first.port}" in p.log()
     assert "failing over" not in p.log()
+
+
+def test_a_former_primary_is_used_once_its_replacement_streams_from_it(
+    new_db, new_replica, proxy, tcp_relay
+):
+    db = new_db()
+    promoted, copy = new_replica(db), new_replica(db)
+    address = tcp_relay(promoted.port)
+    p = proxy("", *upstream(address.port, db.port), db=db)
+    promoted.sql("SELECT pg_promote()")
+    p.wait_for_log(f"127.0.0.1:{db.port} runs as a primary, but")
+    address.target_port = copy.port
+    promoted.stop()
+    wait_until(lambda: port_reached(p) == db.port, "logins to reach the former primary")

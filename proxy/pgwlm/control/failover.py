@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
@@ -35,6 +35,7 @@ _TIMELINE: Final = """
         date_part('epoch', pg_postmaster_start_time()),
         coalesce(date_part('epoch', pg_last_xact_replay_timestamp()), 0)
     FROM pg_control_system()"""
+_STREAMED: Final = "SELECT received_tli FROM pg_stat_wal_receiver WHERE status = 'streaming'"
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +49,7 @@ class _Host:
     paused_at: float = math.inf
     failed_at: float = -math.inf  # when a client's login last showed that it would not do
     system: int = 0  # the same for a primary and its standbys
-    timeline: int = 0  # when it was last a primary; each promotion raises it. 0 if unknown
+    timeline: int = 0  # the last that it wrote or streamed; each promotion raises it. 0 if unknown
     is_standby: bool = False
     primary_since: float = math.inf  # when this process last found that it had become one
     started: float = math.inf  # by its own clock
@@ -192,6 +193,9 @@ class Failover:
         chosen.failed_at = max(chosen.failed_at, logins.unsuitable_at, down_at)
         # A former primary that is started again takes writes, but lacks those since it stopped.
         current = [host for host in self._hosts if not host.is_replaced_by(chosen)]
+        if chosen.is_standby:  # while it catches up with a newer primary, it streams old timelines
+            running = [host for host in current if host.standing()]
+            current = [host for host in current if not any(map(host.yields_to, running))]
         best = max(current, key=_Host.standing)  # the first in the list, among equals
         is_better = best.standing() > max(chosen.standing(), _ROLE_UNKNOWN)
         # A host whose role is unknown may be a standby, so it is tried only once logins fail here.
@@ -234,6 +238,9 @@ class Failover:
                     found = await _timeline(connection)
                     host.system, host.timeline, host.started, host.last_replayed = found
                     host.primary_since = time.monotonic()
+                elif standby and host.timeline:  # a new copy of an older primary has its timeline
+                    with suppress(asyncpg.PostgresError):
+                        host.timeline = await connection.fetchval(_STREAMED) or host.timeline
                 was_standby = host.is_standby = standby
                 host.heard(suitability(self._target, standby, read_only))
                 await asyncio.sleep(_ASK_INTERVAL)
