@@ -125,7 +125,7 @@ async def watch_for_shutdowns() -> None:
         await asyncio.sleep(_TRIAL_INTERVAL)
         for server in own_connections.servers():
             with suppress(*FAILURES, ConfigError, Refusal):
-                await (await _open(server, "pgwlm check", nullcontext)).close(timeout=1)
+                await (await _open(server, "pgwlm ping", nullcontext)).close(timeout=1)
 
 
 async def _suitable(connection: asyncpg.Connection, target: str) -> asyncpg.Connection:
