@@ -181,6 +181,17 @@ def test_an_address_that_moves_takes_new_logins_and_pgwlm_along(
     wait_until(lambda: (db.value(own), standby.sql(own)) == (0, "3"), "monitor, store and fleet")
 
 
+def test_an_address_that_moves_off_a_standby_is_followed_with_no_login(
+    new_db, new_replica, proxy, tcp_relay
+):
+    db = new_db()
+    address = tcp_relay(new_replica(db).port)
+    p = proxy("", *upstream(address.port), db=db, ready=False)
+    assert p.get("/readyz")[0] == 503
+    address.target_port = db.port
+    wait_until(lambda: p.get("/readyz")[0] == 200, "readiness")
+
+
 def test_work_on_a_former_server_goes_on_and_holds_no_slot_or_connection(new_db, proxy, tcp_relay):
     db, other = new_db({"max_connections": 10}), new_db({"max_connections": 10})
     address, gate = tcp_relay(db.port), db.gate()

@@ -268,13 +268,16 @@ class Server:
     async def _try_out(self, settings: Settings) -> bool:
         """Whether a changed upstream leads to the present server. Raises ConfigError."""
         try:
-            return self._monitor.watches(await identify(settings.upstream))
+            server = await identify(settings.upstream)
         except FAILURES as failure:
             if not self._monitor.connected:
                 return False
             raise ConfigError(
                 f"the present upstream works, and the new one does not: {cause_of(failure)}"
             ) from None
+        if self._monitor.connected:
+            return self._monitor.watches(server)
+        return all(client.server == server for client in self._manager.clients.values())
 
     async def _reload_ports(self, settings: Settings, before: Settings, same_server: bool) -> None:
         await self._web.reload(settings)

@@ -11,7 +11,7 @@ from typing import Final
 from pgwlm.control.channel import Channel
 from pgwlm.control.connect import FAILURES, UnsuitableError, connect, is_refusal
 from pgwlm.control.cpu_priority import CpuPriority
-from pgwlm.control.facts import Facts, Size, find_access, read_facts
+from pgwlm.control.facts import Facts, Size, find_access, identify, read_facts
 from pgwlm.control.host import SHORT_OF_MEMORY, Host
 from pgwlm.control.reconnect import reconnecting
 from pgwlm.control.roles import RoleWatcher
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 REFRESH_INTERVAL: Final = 1.0
 _QUIET_HOST_INTERVAL: Final = 30.0
+_REDIAL_INTERVAL: Final = 2.0
 _RENICE_INTERVAL: Final = 0.01
 
 _STANDBY: Final = (
@@ -240,22 +241,30 @@ class Monitor:
             self._contacted.set()
             major = facts.version // 10000
             log.info("control connection is up: PostgreSQL %d, cores: %d", major, self.cores)
-            refreshed_at = time.monotonic()
+            refreshed_at = dialled_at = time.monotonic()
             while True:
                 interval = self._settings.sample_interval
                 await self._sampler.sample_if_due(channel, interval)
                 await self._count_cores(channel)
                 if time.monotonic() - refreshed_at >= REFRESH_INTERVAL:
+                    # While /readyz fails, no login may come to show that the address has moved.
+                    if self.unwanted_standby and time.monotonic() >= dialled_at + _REDIAL_INTERVAL:
+                        with suppress(*FAILURES):
+                            self.note_login(await identify(self._settings.upstream))
+                        dialled_at = time.monotonic()
                     if not self.watches(self._last_reached):
-                        with suppress(*FAILURES):  # it is gone, as after a plain restart
-                            await asyncio.wait_for(channel.fetch("SELECT"), REFRESH_INTERVAL)
-                            log.warning(_LEFT_BEHIND, place(servers(self._settings.upstream)[0]))
+                        await self._warn_if_still_primary(channel)
                         return
                     await self._refresh(channel, roles)
                     refreshed_at = time.monotonic()
                 await asyncio.sleep(min(FAST_INTERVAL, interval))
         finally:
             channel.close()
+
+    async def _warn_if_still_primary(self, channel: Channel) -> None:
+        with suppress(*FAILURES):  # it is gone, as after a plain restart
+            if not (await asyncio.wait_for(read_facts(channel), REFRESH_INTERVAL)).standby:
+                log.warning(_LEFT_BEHIND, place(servers(self._settings.upstream)[0]))
 
     async def _count_cores(self, channel: Channel) -> None:
         known = self._settings.cores or self._host.cores

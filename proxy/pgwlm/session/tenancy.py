@@ -22,7 +22,10 @@ log: Final = logging.getLogger(__name__)
 
 _BEGUN_SECONDS: Final = 0.02  # a statement usually follows its BEGIN within this
 _LOOK_SECONDS: Final = 1.0  # a timer can't be taken back, so long ones would pile up
-_HINT: Final = "Close idle connections, or raise pool_size or the server's max_connections."
+_HINT: Final = (
+    "Close idle connections, or raise pool_size or the server's max_connections. If pgwlm status "
+    'shows clients pinned by a write, set pool_mode = "transaction".'
+)
 
 
 class Tenancy(Tenant):
