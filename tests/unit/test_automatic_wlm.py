@@ -491,10 +491,10 @@ def test_shorter_statements_wait_less_and_the_longest_still_end(seed):
 
 def test_logins_take_turns_by_time_and_not_by_statement():
     server = VirtualServer()
-    short = server.flood(8, "report", 0.3, user="reports")
-    long = server.flood(8, "load", 1.2, user="etl")
+    short = [server.flood(1, "report", 0.3, on=server.connect("reports")) for _ in range(8)]
+    long = [server.flood(1, "load", 1.2, on=server.connect("etl")) for _ in range(8)]
     server.run(120)
-    assert 0.75 < 0.3 * len(ended(short)) / (1.2 * len(ended(long))) < 1.33
+    assert 0.75 < 0.3 * sum(map(len, short)) / (1.2 * sum(map(len, long))) < 1.33
 
 
 def test_transactions_that_have_written_do_not_take_another_logins_turns():

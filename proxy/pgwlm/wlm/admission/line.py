@@ -40,6 +40,8 @@ class Place:
         self.line = line
         self.flow = flow
         self.predicted = predicted
+        # A prediction alone could be far too long, and cost all of its user's waiters their turns.
+        self.charge = min(predicted, query.client.record.heavy_seconds)
 
     def suits(self, query: Query) -> bool:
         return self.flow.key == _key_of(query)
@@ -56,7 +58,7 @@ class Line:
         self._aside: dict[str, list[Entry]] = {}  # flows that can't start, by what stops them
         self._entries = 0  # made since stale ones were last swept out
         self._round = 0.0
-        self._usual = 0.0  # seconds predicted for those that have lately started
+        self._usual = 0.0  # seconds charged to those that have lately started
         self._serials = 0
 
     def join(self, query: Query, order: float, predicted: float = 0.0) -> Place:
@@ -75,7 +77,7 @@ class Line:
         flow.size += 1
         self.size += 1
         self.seconds += predicted
-        self._usual = self._usual or predicted
+        self._usual = self._usual or place.charge
         if flow.places[0][2] is place:
             self._rank(flow)
         return place
@@ -88,7 +90,7 @@ class Line:
         self.seconds = self.seconds - place.predicted if self.size else 0.0
         if starting:
             self._round += 1 / len(self._flows)
-            self._usual += _WEIGHT * (place.predicted - self._usual)
+            self._usual += _WEIGHT * (place.charge - self._usual)
             flow.turn = self._round
         if flow.size == 0:
             del self._flows[flow.key]
@@ -147,7 +149,7 @@ class Line:
 
     def _rank_of(self, flow: Flow, turn: float, head: Place) -> float:
         """So that flows get about equal time, a longer query lets more of the others start."""
-        starts = _STARTS_PER_USUAL * head.predicted / self._usual if self._usual else 0.0
+        starts = _STARTS_PER_USUAL * head.charge / self._usual if self._usual else 0.0
         return turn - flow.head_start + min(starts / len(self._flows), _MOST_ROUNDS_OUT)
 
     def _rank(self, flow: Flow) -> None:
