@@ -120,7 +120,7 @@ class Pool(Keeper):
     def is_whole(self) -> bool:
         """It has about a backend for each client, which in `auto` each needs once it writes."""
         most = min(self._pools.limit, len(self.connections) * _NEARLY_WHOLE)
-        return self.mode == "auto" and len(self.tenants) <= most
+        return self.mode == "auto" and len(self.tenants) <= most and not self._can_regrow()
 
     def is_jammed(self) -> bool:
         return self._line.is_jammed()
@@ -173,7 +173,7 @@ class Pool(Keeper):
         if (for_another_pool and self._line.has_waiters()) or not self._idle:
             return False
         is_last = usable <= 1 or len(self.connections) <= kept
-        if is_last and not (self.may_open and all(each.can_open() for each in self.tenants)):
+        if is_last and not self._can_regrow():
             return False
         for connection in sorted(self.connections, key=lambda each: not each.is_warm)[::-1]:
             if self._is_idle(connection) and (usable <= 1 or not self._is_needed(connection)):
@@ -278,6 +278,9 @@ class Pool(Keeper):
     def dispatch(self) -> None:
         while self._idle and self._line.serve_next(len(self._idle), self._give):
             pass
+
+    def _can_regrow(self) -> bool:
+        return self.may_open and all(each.can_open() for each in self.tenants)
 
     def _has_room(self, tenant: Tenant) -> bool:
         is_busy = tenant.connection is not None and tenant.connection not in self._idle

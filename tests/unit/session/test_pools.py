@@ -56,6 +56,15 @@ def test_with_no_pool_size_many_small_logins_do_not_wear_a_pool_down(start, mode
     assert sizes(world)[0] == left
 
 
+def test_a_pool_that_can_log_in_again_gives_room_to_newcomers():
+    world = World(pooled(40, "auto"))
+    world.can_log_in = True
+    for user in ["idle"] * 30 + ["busy"] * 16:
+        world.connect(user)
+    assert sizes(world) == [24, 16]
+    world.finish()
+
+
 def test_a_change_of_mode_applies_to_new_logins_only(start):
     world, first = start(pooled(1))
     second = world.connect()
