@@ -61,7 +61,7 @@ def test_a_pool_that_can_log_in_again_gives_room_to_newcomers():
     world.can_log_in = True
     for user in ["idle"] * 30 + ["busy"] * 16:
         world.connect(user)
-    assert sizes(world) == [24, 16]
+    assert sizes(world) == [25, 15]  # at the first shortage, the idle are not yet ready to move
     world.finish()
 
 
