@@ -246,11 +246,12 @@ class Server:
                 self._check(policy)
             await self._fleet.check(settings)
             await self._reload_ports(settings, before, is_same_server)
-        except ConfigError as error:
+        except Exception as error:  # whatever a bad file leads to, the clients are served on
             if failover is not self._failover:
                 failover.close()
             self._web.reloads.note(str(error))
-            log.error("reload failed, and nothing has changed: %s", error)
+            unforeseen = not isinstance(error, ConfigError)
+            log.error("reload failed, and nothing has changed: %s", error, exc_info=unforeseen)
             return
         if failover is not self._failover:
             self._failover.close()

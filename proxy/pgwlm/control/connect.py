@@ -27,6 +27,7 @@ _TRIAL_INTERVAL: Final = 60.0  # rare, since a login may run password_command an
 # Everything that a lost, refused or hung connection can raise. TimeoutError is an OSError.
 FAILURES: Final = (
     OSError,
+    UnicodeError,  # for a host name that can't be looked up, such as one with two dots in a row
     asyncpg.PostgresError,
     asyncpg.InterfaceError,
     asyncpg.InternalClientError,
