@@ -1,5 +1,6 @@
 """A list of hosts as the upstream, and a standby."""
 
+import asyncio
 import json
 import socket
 from contextlib import suppress
@@ -7,6 +8,7 @@ from contextlib import suppress
 import psycopg
 import pytest
 
+from pgwlm.control import connect
 from tests.harness import CONTROL_ROLE, PASSWORD, background, wait_until, wire
 
 ONE_SLOT = '[[queue]]\nname = "main"\nquery_concurrency = 1\n'
@@ -291,3 +293,95 @@ def test_a_former_primary_is_used_once_its_replacement_streams_from_it(
     address.target_port = copy.port
     promoted.stop()
     wait_until(lambda: port_reached(p) == db.port, "logins to reach the former primary")
+
+
+def refuse_control_role(cluster):
+    cluster.configure(hba=[f"host all {CONTROL_ROLE} 127.0.0.1/32 reject"])
+
+
+@pytest.mark.parametrize("other", ["refuses the control role", "will do", "is the same server"])
+def test_a_stall_ends_no_session_while_no_other_primary_is_seen(
+    new_db, new_replica, proxy, tcp_relay, other
+):
+    db = new_db()
+    standby, network = new_replica(db), tcp_relay(db.port)
+    second = db.port if other == "is the same server" else standby.port
+    options = "connect_timeout=2" + ("&target_session_attrs=any" if other == "will do" else "")
+    if other == "refuses the control role":
+        refuse_control_role(standby)
+    p = proxy("", *upstream(network.port, second, options=options), db=db)
+    idle, working = p.wire(), p.wire()
+    working.query("BEGIN")
+    network.stall()
+    wait_until(lambda: port_reached(p) == second or "failing over" in p.log(), "a failover")
+    wait_until(lambda: port_reached(p) == second or other == "refuses the control role")
+    network.resume()
+    assert working.query("COMMIT").error is None
+    for client in (idle, working):
+        assert client.query("SELECT inet_server_port()").rows == [(str(db.port),)]
+
+
+def test_a_reload_during_a_stall_ends_no_session(new_db, new_replica, proxy, tcp_relay):
+    def naming(options):
+        return f'upstream = "{upstream(network.port, standby.port, options=options)[1]}"\n'
+
+    db = new_db()
+    standby, network = new_replica(db), tcp_relay(db.port)
+    refuse_control_role(standby)
+    p = proxy(naming(""), db=db, env={"PGWLM_UPSTREAM": ""})
+    client = p.wire()
+    network.stall()
+    p.wait_for_metric("pgwlm_control_connection_up", 0)
+    assert p.reload(naming("connect_timeout=3"))
+    network.resume()
+    assert client.query("SELECT 1").rows == [("1",)]
+
+
+def test_a_login_proves_a_new_primary_that_refuses_the_control_role(
+    new_db, new_replica, proxy, tcp_relay
+):
+    db = new_db()
+    standby, network = new_replica(db), tcp_relay(db.port)
+    refuse_control_role(standby)
+    p = proxy(ONE_SLOT, *upstream(network.port, standby.port, options="connect_timeout=1"), db=db)
+    stranded = p.wire()
+    network.stall()
+    standby.sql("SELECT pg_promote()")
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
+    assert stranded.read_to_end().rows == []
+    network.resume()
+
+
+def test_a_hanging_password_command_does_not_hold_up_the_start(
+    new_db, new_replica, proxy, tmp_path
+):
+    db = new_db()
+    promoted, released = new_replica(db), tmp_path / "released"
+    db.cluster.stop()
+    promoted.sql("SELECT pg_promote()")
+    db.cluster.start()
+    flag, url = upstream(db.port, promoted.port)
+    command = f"until test -e {released}; do sleep 0.1; done; echo {PASSWORD}"
+    policy, url = f"password_command = '{command}'\n", url.replace(f":{PASSWORD}@", "@")
+    p = proxy(policy, flag, url, db=db, ready=False)
+    assert port_reached(p) == db.port  # as libpq would
+    assert "took more than" not in p.log()
+    released.touch()
+    wait_until(lambda: port_reached(p) == promoted.port, "logins to leave the former primary")
+
+
+def test_a_ping_finds_a_smart_shutdown_that_no_client_does(new_db, monkeypatch):
+    async def stop_under_own_connection():
+        own = await connect.connect(db.url(CONTROL_ROLE), "pgwlm test")
+        pinging = asyncio.create_task(connect.watch_for_shutdowns())
+        try:
+            await asyncio.wait_for(asyncio.to_thread(db.cluster.stop, "smart"), 20)
+            assert own.is_closed()
+        finally:
+            pinging.cancel()
+            own.terminate()
+
+    monkeypatch.setattr(connect, "_TRIAL_INTERVAL", 0.05)
+    db = new_db()
+    db.admin.close()
+    asyncio.run(stop_under_own_connection())

@@ -18,7 +18,7 @@ from pgwlm.sql.statement import SIGNALLED_PIDS
 from tests.harness import CONTROL_ROLE, PASSWORD, Proxy, background, wait_until, wire
 from tests.harness.programs import REPOSITORY, run
 from tests.integration.incidents import TOKEN, WITH_TOKEN, state
-from tests.integration.test_failover import port_reached, upstream
+from tests.integration.test_failover import port_reached, refuse_control_role, upstream
 
 SLOTS = '[[queue]]\nname = "main"\nquery_concurrency = %d\n'
 
@@ -292,6 +292,35 @@ def test_a_restart_does_not_go_back_to_a_replaced_primary(new_db, new_replica, r
     assert port_reached(p) is None
     standby.start()
     wait_until(lambda: port_reached(p) == standby.port, "logins to reach the primary again")
+
+
+@pytest.mark.parametrize("case", ["address", "address in a fleet", "address, refused", "list"])
+def test_an_old_process_learns_of_a_new_server_from_the_new_one(
+    new_db, new_replica, restarting, tcp_relay, case
+):
+    db = new_db()
+    db.install()
+    standby, address, gate = new_replica(db), tcp_relay(db.port), db.gate()
+    if case in ("address, refused", "list"):
+        refuse_control_role(standby)
+    ports = (address.port, standby.port) if case == "list" else (address.port,)
+    fleet = ("--fleet", "prod") if "fleet" in case else ()
+    p = restarting(SLOTS % 1, *upstream(*ports, options="connect_timeout=1"), *fleet)
+    old = running(p, gate, 1)
+    assert p.restart()
+    standby.sql("SELECT pg_promote()")
+    if case == "list":
+        address.stall()
+    else:
+        address.target_port = standby.port
+    wait_until(lambda: port_reached(p) == standby.port, "logins to reach the new primary")
+    assert p.wire().query("CREATE TABLE t ()").error is None
+    address.resume()
+    if fleet:  # its cancel requests go by way of the server
+        own = f"SELECT count(*) FROM pg_stat_activity WHERE usename = '{CONTROL_ROLE}'"
+        wait_until(lambda: db.value(own) == 0, "both processes to leave the former server")
+    gate.open()
+    assert case == "list" or old.read_until().error is None
 
 
 def test_stored_service_classes_are_announced_without_a_warning(new_db, proxy):

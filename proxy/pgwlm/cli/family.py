@@ -13,11 +13,13 @@ from pgwlm.cli.handover import Bequest
 from pgwlm.control.fleet.board import Board
 
 RELOAD_ALONE = signal.SIGUSR1  # from the leader. A SIGHUP would be passed back to it
+_BOARD_SECONDS = 0.1
 
 
 class Family:
     def __init__(self, bequest: Bequest | None) -> None:
         self._successor = 0
+        self._server: str | None = None  # as this process last saw it on the board
         self._board = Board(bequest.board) if bequest else None
         self._elders = bequest.elders if bequest else []
         if self._board:
@@ -63,6 +65,16 @@ class Family:
                 os.kill(self._successor, signal.SIGHUP)
                 return True
         return False
+
+    async def share_server(self, own: str) -> str:
+        """Only the leader has logins to show a new server. An old process is given each once."""
+        board, known = self._board, self._server
+        if board and (self.retired or own != known):
+            with suppress(OSError):  # such as a timeout, behind a process that is stopped
+                async with asyncio.timeout(_BOARD_SECONDS):
+                    self._server = await board.share("server", None if self.retired else own)
+        is_news = self.retired and self._server != known
+        return (self._server or "") if is_news else ""
 
     async def wait_for_elders(self, seconds: float) -> None:
         with suppress(TimeoutError):

@@ -113,17 +113,18 @@ class Server:
     async def _start(self, parts: AsyncExitStack) -> None:
         bequest = self._bequest
         parts.callback(lambda: self._failover.close())
+        # While the old process serves, a slow password_command keeps nobody waiting.
+        patience = START_SECONDS / 2 if bequest and bequest.ready else FIRST_CONTACT_SECONDS
+        deadline = time.monotonic() + patience
         if bequest:
             await self._failover.start(bequest.server, bequest.lineage)
         else:
-            await self._failover.start()
+            await self._failover.start(deadline=deadline)
         settings = self._settings
         self._listener.change_server(self._failover.upstream)
         self._follow(settings)
         parts.push_async_callback(_stop, asyncio.create_task(self._monitor.run()))
-        # While the old process serves, a slow password_command keeps nobody waiting.
-        patient = bequest and bequest.ready
-        await self._monitor.first_contact(START_SECONDS / 2 if patient else FIRST_CONTACT_SECONDS)
+        await self._monitor.first_contact(patience if bequest else deadline - time.monotonic())
         self._check(self._manager.policy)
         await self._fleet.check(settings)
         http_sockets = await self._sockets("http", settings.http)
@@ -189,6 +190,8 @@ class Server:
                 await self._restart()
             if self._failover.choose(self._listener.upstream.findings):
                 self._fail_over()
+            if server := await self._family.share_server(self._monitor.server):
+                self._monitor.note_login(server)
             await self._fleet.follow(self._settings, self._family.board_in_use)
             if self._family.retired:
                 if self._listener.is_empty:
@@ -303,9 +306,11 @@ class Server:
         self._fleet.reconnect()
 
     def _fail_over(self) -> None:
+        """The choice may be a guess. A server counts as replaced once a login reaches another."""
         self._listener.change_server(self._failover.upstream)
         if self._failover.wants_primary:
-            self._listener.drop_former_server()
+            self._listener.strand(self._monitor.server)
+            self._listener.write_off(self._manager.former_servers)
         self._follow(self._settings)
 
     async def _restart(self) -> None:

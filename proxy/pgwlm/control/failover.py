@@ -43,7 +43,7 @@ class _Host:
     url: str
     place: str
     upstream: Upstream  # made in advance, so that a failover reads no file and can't fail
-    score: float = 0.0
+    score: float = _ROLE_UNKNOWN
     heard_at: float = -math.inf
     answer_due: float = -math.inf
     paused_at: float = math.inf
@@ -126,6 +126,7 @@ class Failover:
         self._target = found[0]["target_session_attrs"]
         self._chosen = self._hosts[0]
         self.rivals: list[str] = []  # a warning for each other primary of the same cluster
+        self._undecided_until = -math.inf  # the first choice was made without every host's answer
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -163,7 +164,9 @@ class Failover:
         for host in self._hosts:
             host.upstream = upstreams.get(host.url, host.upstream)
 
-    async def start(self, in_use: str = "", lineage: Sequence[int] = (0, 0)) -> None:
+    async def start(
+        self, in_use: str = "", lineage: Sequence[int] = (0, 0), deadline: float = math.inf
+    ) -> None:
         """Makes a first choice. The host at `in_use` is kept unless another is better."""
         if not self.watches_hosts:
             return
@@ -176,12 +179,16 @@ class Failover:
             complaint = partial("cannot ask {} for its role: {}".format, host.place)
             watching = reconnecting(partial(self._watch, host), complaint)
             self._tasks.append(asyncio.create_task(watching))
-        while any(map(_Host.is_awaited, hosts)):  # noqa: ASYNC110
+        while any(map(_Host.is_awaited, hosts)) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        if first.place == in_use:
-            current = [host for host in hosts if not host.is_replaced_by(first)]
-        else:
+        if any(map(_Host.is_awaited, hosts)):
+            self._undecided_until = math.inf
+        if first.place != in_use:
             current = [host for host in hosts if not any(map(host.yields_to, hosts))]
+        elif first.is_silent():  # that is for `choose`, since a reload that moves ends sessions
+            current = [first]
+        else:
+            current = [host for host in hosts if not host.is_replaced_by(first)]
         self._chosen = max(current, key=_Host.standing)
         log.info("using PostgreSQL at %s", self.place)
 
@@ -193,7 +200,10 @@ class Failover:
         chosen.failed_at = max(chosen.failed_at, logins.unsuitable_at, down_at)
         # A former primary that is started again takes writes, but lacks those since it stopped.
         current = [host for host in self._hosts if not host.is_replaced_by(chosen)]
-        if chosen.is_standby:  # while it catches up with a newer primary, it streams old timelines
+        if not any(map(_Host.is_awaited, self._hosts)):
+            self._undecided_until = min(self._undecided_until, time.monotonic() + _SILENCE)
+        # While a standby catches up with a newer primary, it streams old timelines.
+        if chosen.is_standby or time.monotonic() < self._undecided_until:
             running = [host for host in current if host.standing()]
             current = [host for host in current if not any(map(host.yields_to, running))]
         best = max(current, key=_Host.standing)  # the first in the list, among equals

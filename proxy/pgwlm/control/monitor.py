@@ -59,6 +59,7 @@ class Monitor:
         self.expects_standby = False
         self.failures = 0
         self.memory_pressure = False
+        self.server = ""  # the one that the latest login reached, whether a client's or its own
         self.on_new_server: Callable[[], None] = lambda: None
         self._unsuitable = False  # that attempt found the wrong kind of server
         self._settings = settings
@@ -71,7 +72,6 @@ class Monitor:
         self._facts: Facts | None = None
         self._host = Host()
         self._host_read_at = -math.inf
-        self._last_reached = ""  # the server of the latest login
         self._unmeasured: set[Query] = set()
         self._warned: list[str] = []
         self._contacted = asyncio.Event()
@@ -157,7 +157,10 @@ class Monitor:
                 self._watching.cancel()
 
     def note_login(self, server: str) -> None:
-        self._last_reached = server
+        former, self.server = self.server, server
+        if former not in ("", server):
+            self._manager.change_server(former, server)
+            asyncio.get_running_loop().call_soon(self.on_new_server)  # off the session's stack
 
     def watches(self, server: str) -> bool:
         """A backend that could not be asked for its server is taken to be on this one."""
@@ -219,7 +222,7 @@ class Monitor:
         self._sampler.forget_locks()
 
     async def _watch(self, connected: Callable[[], None]) -> None:
-        self._last_reached = ""
+        last_reached = self.server
         try:
             channel = await Channel.open(self._settings.upstream)
         except FAILURES as failure:
@@ -229,6 +232,8 @@ class Monitor:
         self.refused = self._unsuitable = False
         try:
             facts = await read_facts(channel)
+            if self.server == last_reached:  # or else a later login knows better
+                self.note_login(facts.server)
             roles = RoleWatcher(facts.version)
             await self._learn(channel, facts)
             if self._settings.cpu_priority is False:
@@ -252,7 +257,7 @@ class Monitor:
                         with suppress(*FAILURES):
                             self.note_login(await identify(self._settings.upstream))
                         dialled_at = time.monotonic()
-                    if not self.watches(self._last_reached):
+                    if not self.watches(self.server):
                         await self._warn_if_still_primary(channel)
                         return
                     await self._refresh(channel, roles)
@@ -277,8 +282,6 @@ class Monitor:
         access = await find_access(channel, facts)
         if self._facts is not None and self._facts.server != facts.server:
             self._counter = CoreCounter()
-            self._manager.change_server(self._facts.server, facts.server)
-            self.on_new_server()
         self._facts, self._sampler.access = facts, access
         self._manager.reads_are_measured = access.reads
         self._host, self._host_read_at = Host(), -math.inf

@@ -112,7 +112,8 @@ class Connection:
 
     def _place(self, backend: Backend, server: str) -> None:
         backend.server = server
-        self._host.oversight.note_login(server)
+        if backend.upstream.place in self._host.places:
+            self._host.oversight.note_login(server)
 
     # The session's effects.
 

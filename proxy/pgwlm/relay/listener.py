@@ -79,6 +79,7 @@ class Listener:
         self._acceptor: Acceptor | None = None
         self._by_pid: dict[int, list[Connection]] = {}  # a restarted server reuses pids
         self._left_behind: set[Connection] = set()
+        self._stranded: dict[Connection, str] = {}  # by a failover; each with its server
         self._spared: set[Connection] = set()  # they are dismissed once a base backup is over
         # Kept apart by whether the address is allowed, so that strangers displace only strangers.
         self._arrivals: dict[bool, dict[_Task, Login]] = {True: {}, False: {}}
@@ -108,25 +109,29 @@ class Listener:
         self._settings, self._certificate = settings, certificate
         self.room.settings = settings
         self.room.share_out()
-        self.change_server(upstream, same_server)
+        if self.change_server(upstream, same_server):
+            self._dismiss(self._all())
 
-    def change_server(self, upstream: Upstream, same_server: bool = False) -> None:
+    def change_server(self, upstream: Upstream, same_server: bool = False) -> bool:
+        """For new logins only. Returns whether they go elsewhere now."""
         moved = not same_server and upstream.place != self.upstream.place
         self.upstream = upstream
         self.places = {upstream.place} if moved else {upstream.place, *self.places}
         if moved:
-            # Nothing watches the old server any more, and its pids mean nothing on the new one.
             self._server_checks_clients = True
-            self._wind_down(Refusal("moved", CANNOT_CONNECT_NOW, "pgwlm has changed servers"))
+            self._end_logins(Refusal("moved", CANNOT_CONNECT_NOW, "pgwlm has changed servers"))
+        return moved
 
-    def drop_former_server(self) -> None:
-        """Statements on a dead server would keep their slots until TCP gave up on it."""
-        for connection in self._all():
-            if connection.backend.upstream.place not in self.places:
-                connection.abort()
+    def strand(self, server: str) -> None:
+        """Sessions on other hosts go on, until `write_off` says that their server is replaced."""
+        elsewhere = (each for each in self._all() if each.backend.upstream.place not in self.places)
+        self._stranded = {each: each.backend.server or server for each in elsewhere}
 
     def write_off(self, servers: set[str]) -> None:
-        """Sessions on these may be stuck or at work, so they stay, but count towards no limit."""
+        """Sessions on these may be stuck or at work, so they count towards no limit."""
+        for connection, server in list(self._stranded.items()):
+            if server in servers:  # it would hang, or write what the new primary never sees
+                connection.abort()
         self._left_behind = {each for each in self._all() if each.backend.server in servers}
         self.room.write_off(servers)
 
@@ -142,7 +147,8 @@ class Listener:
     def dismiss_all(self) -> None:
         """Refuse logins, and end each session once its work and its transaction are over."""
         self.accepting, self.draining = False, True
-        self._wind_down(shutting_down())
+        self._end_logins(shutting_down())
+        self._dismiss(self._all())
 
     async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
         """Refuse logins, and let work end. Cancel requests still arrive until `close`."""
@@ -190,6 +196,7 @@ class Listener:
             del self._by_pid[pid]
         self.connections -= 1
         self._left_behind.discard(connection)
+        self._stranded.pop(connection, None)
         self._spared.discard(connection)
         if connection.takes_backup:
             self._dismiss(list(self._spared))
@@ -215,11 +222,10 @@ class Listener:
     def _all(self) -> list[Connection]:
         return [connection for same_pid in self._by_pid.values() for connection in same_pid]
 
-    def _wind_down(self, refusal: Refusal) -> None:
+    def _end_logins(self, refusal: Refusal) -> None:
         for task, client in self._logins.items():
             client.write(refusal.response)
             task.cancel()
-        self._dismiss(self._all())
 
     def _dismiss(self, connections: list[Connection]) -> None:
         """A base backup also needs the WAL that a second connection streams, until it has left."""

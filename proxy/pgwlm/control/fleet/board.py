@@ -68,6 +68,16 @@ class Board:
         header = (self.news() + is_news).to_bytes(8) + len(data).to_bytes(8)
         os.pwrite(self.descriptor, header + data, 0)
 
+    async def share(self, name: str, value: str | None) -> str:
+        """What is posted under that name, which `value` replaces if there is one."""
+        try:
+            content = await self.read()
+            if value is not None:
+                self.write(content := content | {name: value}, is_news=False)
+            return str(content.get(name, ""))
+        finally:
+            self.release()
+
     def release(self) -> None:
         self._lock(fcntl.LOCK_UN, _WRITING)
 
