@@ -263,6 +263,9 @@ def test_a_reload_tries_a_changed_upstream_out(db, proxy, tcp_relay):
         assert "the new one does not: cannot connect" in p.log()
         assert not p.reload(naming(db.port).replace(f":{PASSWORD}@", ":wrong@"))
         assert not p.reload(naming(db.port).replace("127.0.0.1", "localhost.."))
+        for name in ("keepalives_idle", "keepalives_interval", "keepalives_count"):
+            assert not p.reload(naming(db.port).replace("?", f"?{name}=60000"))
+            assert f"refuses {name}=60000" in p.log()
         assert p.reload(naming(tcp_relay(db.port).port))  # the same server, by another address
         assert client.query("SELECT 1").rows == [("1",)]
 

@@ -81,3 +81,10 @@ def test_only_a_listed_address_may_send_a_header_and_it_must(site):
     ):
         assert refusal(site, bad) == "invalid PROXY protocol header"
     assert site.login().query("SELECT 1").rows == [("1",)]
+
+
+def test_a_client_that_asks_for_tls_is_told_of_a_missing_or_unwanted_header(site):
+    with pytest.raises(ConnectionRefusedError, match="expects a PROXY protocol header"):
+        log_in(site, b"")
+    with pytest.raises(ConnectionRefusedError, match="only from the networks"):
+        log_in(site, v2("192.0.2.1"), source="127.0.0.3")

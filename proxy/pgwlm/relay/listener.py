@@ -291,11 +291,10 @@ class Listener:
 
     async def _read_request(self, login: Login, task: _Task) -> Startup | CancelRequest:
         try:
-            if login.visitor.is_balancer:
-                await login.read_proxy_header()
-                if not login.visitor.allowed and task in self._arrivals[True]:
-                    del self._arrivals[True][task]
-                    self._note_arrival(task, login, known=False)
+            await login.read_proxy_header()
+            if not login.visitor.allowed and task in self._arrivals[True]:
+                del self._arrivals[True][task]
+                self._note_arrival(task, login, known=False)
             return await login.read_request()
         finally:
             for arrivals in self._arrivals.values():

@@ -1,6 +1,7 @@
 """A client's side of the login: encryption, the startup packet, and proving who it is."""
 
 import time
+from contextlib import suppress
 
 from pgwlm.relay import proxy_protocol
 from pgwlm.relay.access import Visitor, needs_password
@@ -47,7 +48,13 @@ class Login:
         self._redshift_driver = False
 
     async def read_proxy_header(self) -> None:
-        if source := await proxy_protocol.read_source(self.client):
+        has_header = proxy_protocol.starts_header(await self.client.peek(4))
+        source = await proxy_protocol.read_source(self.client) if has_header else None
+        if has_header != self.visitor.is_balancer:
+            with suppress(OSError, ProtocolError):
+                await self.read_request()  # libpq shows no error that answers its SSL request
+            raise ProtocolError(proxy_protocol.UNWANTED if has_header else proxy_protocol.MISSING)
+        if source:
             self.visitor = self.visitor.on_behalf_of(source)
 
     async def read_request(self) -> Startup | CancelRequest:
@@ -61,10 +68,6 @@ class Login:
             # Otherwise a browser could be led to talk to this port (RFC 7301).
             if not client.tls or client.tls.state.selected_alpn_protocol() != ALPN:
                 raise ProtocolError(f'direct TLS needs the ALPN protocol "{ALPN}"')
-        elif proxy_protocol.starts_header(await client.peek(4)):
-            raise ProtocolError(
-                "pgwlm takes a PROXY protocol header only from the networks in proxy_protocol_from"
-            )
         while True:
             packet = await client.read(packet_length(await client.peek(4)))
             if client.tls or packet not in unasked:

@@ -6,6 +6,12 @@ from ipaddress import ip_address
 from pgwlm.relay.channel import Channel
 from pgwlm.wire.messages import ProtocolError
 
+MISSING = (
+    "pgwlm expects a PROXY protocol header from this address. Connect through the load "
+    "balancer, have it send the header, or take the address out of proxy_protocol_from"
+)
+UNWANTED = "pgwlm takes a PROXY protocol header only from the networks in proxy_protocol_from"
+
 _V1 = b"PROX"
 _V1_LINE = re.compile(rb"PROXY (?:UNKNOWN.*|TCP[46] ([0-9a-fA-F.:]+) \S+ \d+ \d+)\r\n")
 _V1_LONGEST = 107
@@ -22,11 +28,6 @@ def starts_header(first_four: bytes) -> bool:
 async def read_source(client: Channel) -> str | None:
     """The client's address. None where the balancer names none, as in its own health checks."""
     start = await client.peek(4)
-    if not starts_header(start):
-        raise ProtocolError(
-            "pgwlm expects a PROXY protocol header from this address. Connect through the load "
-            "balancer, have it send the header, or take the address out of proxy_protocol_from"
-        )
     try:
         source = await (_read_v1(client) if start == _V1 else _read_v2(client))
         return None if source is None else str(ip_address(source))

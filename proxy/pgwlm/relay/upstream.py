@@ -185,14 +185,17 @@ def _client_context(host: str) -> ssl.SSLContext:
 
 
 def _socket_options(server: Options) -> tuple[tuple[int, int, int], ...]:
-    return (
-        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(server.get("keepalives") != "0")),
-        *(
-            (socket.IPPROTO_TCP, getattr(socket, constant), int(server[name]))
-            for name, constant in _TCP_OPTIONS.items()
-            if int(server.get(name, 0)) > 0 and hasattr(socket, constant)
-        ),
-    )
+    """Each is tried out, since only the kernel knows its range."""
+    options = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(server.get("keepalives") != "0"))]
+    for name, constant in _TCP_OPTIONS.items():
+        if (value := int(server.get(name, 0))) > 0 and hasattr(socket, constant):
+            options.append((socket.IPPROTO_TCP, getattr(socket, constant), value))
+            with socket.socket() as trial:
+                try:
+                    trial.setsockopt(*options[-1])
+                except OSError:
+                    raise ConfigError(f"this system refuses {name}={value}; lower it") from None
+    return tuple(options)
 
 
 def _tls_context(mode: str, options: Options) -> ssl.SSLContext:
