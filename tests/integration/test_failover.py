@@ -388,3 +388,22 @@ def test_a_ping_finds_a_smart_shutdown_that_no_client_does(new_db, monkeypatch):
     db = new_db()
     db.admin.close()
     asyncio.run(stop_under_own_connection())
+
+
+def test_every_pooled_client_hears_of_a_promotion_and_a_reload(new_db, new_replica, proxy):
+    def told(client):
+        client.execute("SELECT count(*) FROM generate_series(1, 3)")
+        names = ("in_hot_standby", "TimeZone", "application_name")
+        return tuple(map(client.info.parameter_status, names))
+
+    db = new_db()
+    standby = new_replica(db)
+    hosts = upstream(standby.port, options="target_session_attrs=any")
+    p = proxy('pool_mode = "transaction"\npool_size = 1\n', *hosts, db=db)
+    clients = [p.connect(application_name=name, autocommit=True) for name in "abb"]
+    clients[0].execute("SET TimeZone = 'Europe/Oslo'")
+    assert [told(each)[0] for each in clients] == ["on"] * 3
+    standby.sql("SELECT pg_promote()")
+    standby.configure({"TimeZone": "Asia/Tokyo"})
+    expected = [("off", "Europe/Oslo", "a"), *[("off", "Asia/Tokyo", "b")] * 2]
+    wait_until(lambda: list(map(told, clients)) == expected, "every client to be told")

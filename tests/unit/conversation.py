@@ -44,6 +44,7 @@ class Socket:
     def __init__(self, world, server):
         self.pid = len(world.sockets) + 1
         self.backend = Backend(server, self.pid)
+        self.parameters = {}
         self.received = bytearray()
         self.cancels = []  # on their way
         self.cancels_sent = self.cancels_to_lose = 0
@@ -202,6 +203,9 @@ class Client:
 
     def reached(self, server):
         pass
+
+    def server(self):
+        return ""
 
     def can_open_backends(self):
         return self._world.can_log_in

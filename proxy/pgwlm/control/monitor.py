@@ -64,7 +64,7 @@ class Monitor:
         self._unsuitable = False  # that attempt found the wrong kind of server
         self._settings = settings
         self._manager = manager
-        self._sampler = Sampler(manager, lambda client: self.watches(client.server))
+        self._sampler = Sampler(manager, lambda client: self.watches(client.owner.server()))
         self._cpu_priority = CpuPriority(manager.scheduler.predictor)
         self._counter = CoreCounter()
         self._size: Size | None = None
@@ -353,7 +353,7 @@ class Monitor:
             for query in self._manager.live
             if query.state == RUNNING
             and not query.run.replica
-            and self.watches(query.client.server)
+            and self.watches(query.client.owner.server())
         }
 
     def _count_unmeasured(self, now: float) -> None:

@@ -136,6 +136,9 @@ class Connection:
     def reached(self, server: str) -> None:
         self._place(self.backend, server)
 
+    def server(self) -> str:
+        return self.backend.server
+
     def can_open_replicas(self) -> bool:
         return self.credentials is not None
 

@@ -35,7 +35,7 @@ class BackendSocket:
     """Implements `ServerSocket`."""
 
     def __init__(self, backend: Backend, host: Host) -> None:
-        self.pid = backend.pid
+        self.pid, self.parameters = backend.pid, backend.parameters
         channel = self._channel = backend.channel
         # A side that has ended already refuses `send` before the session can be told.
         self.write = channel.write if channel.ended else channel.send

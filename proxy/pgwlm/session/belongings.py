@@ -224,7 +224,7 @@ class Belongings:
         yield from self.find_out()
 
     def leave_on(self, contents: Contents) -> None:
-        contents.settings = self.settings
+        contents.settings, contents.parameters = self.settings, self._context.state.parameters
         contents.statements = self._context.state.prepared.on_backend()
         contents.has_begun = self._has_only_begun
 
@@ -246,6 +246,16 @@ class Belongings:
         # A Query is the cheapest way. The unnamed statement that it drops is another client's.
         requests = [closing + messages.query(sql)] if closing or sql else []
         return self._send([*requests, self._opening + END] if self._opening else requests)
+
+    def catch_up(self, contents: Contents) -> None:
+        """After `restore`. The server reports a reload or a promotion once, to whoever is there."""
+        state = self._context.state
+        if contents.parameters != state.parameters:
+            for name, value in contents.parameters.items():
+                if value != state.parameters.get(name):
+                    body = f"{name}\0{value}\0".encode(state.encoding, "replace")
+                    state.parameter_changed(body)
+                    self._context.frontend.outbox.say(messages.message(b"S", body))
 
     def restore_application_name(self, contents: Contents) -> Step[None] | None:
         """After a RESET, which brings back the name of the client that opened the backend."""

@@ -527,7 +527,11 @@ class Gate(Listener):
         return passes
 
     def unasked(self, backend: Backend, tag: int, body: bytes) -> bool:
-        if backend is not self._context.backend or (self._tenancy.is_restoring() and tag != ERROR):
+        if backend is not self._context.backend:
+            return False
+        if self._tenancy.is_restoring() and tag != ERROR:
+            if tag == PARAMETER_STATUS:
+                self._tenancy.hold_back_parameter(body)
             return False
         if tag == PARAMETER_STATUS:
             self._context.state.parameter_changed(body)

@@ -14,6 +14,10 @@ class ServerSocket(Protocol):
     def pid(self) -> int: ...
 
     @property
+    def parameters(self) -> dict[str, str]:
+        """What the server reported at login."""
+
+    @property
     def write(self) -> Callable[[bytes], None]:
         """An attribute, so that it can be the transport's own method."""
 
@@ -72,6 +76,9 @@ class Link(Protocol):
 
     def reached(self, server: str) -> None:
         """The login has shown which server it is on, as `labels.SERVER`."""
+
+    def server(self) -> str:
+        """What `reached` was given, or empty."""
 
     def can_open_replicas(self) -> bool:
         """Whether the client's login left the proxy what it needs to log in again."""

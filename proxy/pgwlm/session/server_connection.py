@@ -12,8 +12,9 @@ NO_NAMES: Final[frozenset[str]] = frozenset()
 class Contents:
     """What a client has left on a backend."""
 
-    def __init__(self, application_name: str) -> None:
+    def __init__(self, application_name: str, parameters: dict[str, str]) -> None:
         self.application_name = application_name  # the one that RESET brings back there
+        self.parameters = parameters  # as the backend last reported them; replaced on any change
         self.settings: dict[str, str] = {}
         self.statements: dict[bytes, Prepared] = {}
         self.names = NO_NAMES  # custom parameters, whose existence no reset undoes
@@ -41,7 +42,7 @@ class ServerConnection:
     def __init__(self, socket: ServerSocket, application_name: str) -> None:
         self.socket = socket
         self.pid = socket.pid
-        self.contents = Contents(application_name)
+        self.contents = Contents(application_name, socket.parameters)
         self.holder: Tenant | None = None
         self.pool: Keeper | None = None
         self.is_warm = False  # it has run long work, so its caches are filled

@@ -200,6 +200,9 @@ class Session(Owner):
         if self._state.hears_notices:
             self._frontend.outbox.say(messages.notice_response(message, self._state.encoding))
 
+    def server(self) -> str:
+        return self._link.server()
+
     def stalled_since(self) -> float:
         frontend, backend = self._frontend, self._backend
         feeding = backend.state == COPY_IN or self._gate.reader.inbox.rest > 0

@@ -13,6 +13,9 @@ from pgwlm.wlm.queues.rule_set import NO_MARK
 CATALOG_SECONDS: Final = 5.0  # bounds how long a change made around the proxy goes unseen
 MAX_ANSWERS: Final = 20_000
 
+# A signal in SQL: a pid, whether to terminate it, when, and the wording of a CANCEL.
+Call = tuple[int, bool, float, str | None]
+
 
 class SystemTables(Protocol):
     @property
@@ -35,8 +38,8 @@ class Elsewhere(Protocol):
     @property
     def logins(self) -> set[str]: ...
 
-    def signal(self, calls: list[tuple[int, bool, float, str | None]], logins: set[str]) -> None:
-        """Each call is the first arguments of `signals.carry_out`. It may reach only `logins`."""
+    def signal(self, calls: list[Call], logins: set[str]) -> None:
+        """For `signals.carry_out` there. The calls may reach only `logins`."""
 
 
 class Shared:

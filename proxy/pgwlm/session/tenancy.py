@@ -97,6 +97,13 @@ class Tenancy(Tenant):
     def is_restoring(self) -> bool:
         return self._is_new
 
+    def hold_back_parameter(self, body: bytes) -> None:
+        """While restoring, since most of these only undo another client's settings."""
+        if self.connection is not None:
+            name, _, value = self._context.decode(body[:-1]).partition("\0")
+            contents = self.connection.contents
+            contents.parameters = {**contents.parameters, name: value}
+
     def join(self, defaults: list[bytes]) -> Step[None]:
         """After a login. Where the limit is strict, this waits until there is room."""
         context, pools = self._context, self._context.shared.pools
@@ -239,6 +246,7 @@ class Tenancy(Tenant):
                 message = f"pgwlm could not bring the session's state to another backend: {problem}"
                 self._fail(message, "08006")
                 yield EVENT
+            self._belongings.catch_up(contents)
 
     def _wait(self, pool: Pool, began: float, wanted: Callable[[], bool]) -> Step[None]:
         context = self._context

@@ -90,6 +90,10 @@ class Owner:
         """The texts that follow the query's own in its pipeline."""
         return []
 
+    def server(self) -> str:
+        """Which one the client's backends are on; empty if unknown."""
+        return ""
+
     def stalled_since(self) -> float:
         """Since when the running query has waited on its own client, or NEVER."""
         return NEVER
@@ -110,7 +114,6 @@ class Client:
         self.database = database
         self.database_key = crc32(database.encode(errors="replace"))
         self.address = address
-        self.server = ""  # which one its backends are on; empty if unknown
         self.application_name = ""
         self.superuser = False
         self.login_roles: frozenset[str] = frozenset()  # used until all roles are next read

@@ -15,9 +15,9 @@ from contextlib import suppress
 from typing import Final
 
 from pgwlm.control.fleet.coordinator import Peer
-from pgwlm.control.fleet.notice import Call, Signalled
+from pgwlm.control.fleet.notice import Signalled
 from pgwlm.relay.listener import CANCEL_REPLY_TIMEOUT, Listener
-from pgwlm.session.shared import Shared
+from pgwlm.session.shared import Call, Shared
 from pgwlm.session.steps.signals import carry_out
 from pgwlm.wire.startup import CancelRequest
 

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from pgwlm.session.shared import Call
 from pgwlm.wlm.fleet.member import Report
 from pgwlm.wlm.fleet.sharing import Share
 from pgwlm.wlm.fleet.usage import Usage
 
-# A pid, whether to terminate it, when by the coordinator's clock, and the wording of a CANCEL.
-Call = tuple[int, bool, float, str | None]
-Signalled = tuple[list[Call], list[str]]  # one caller's calls, and the logins that it may signal
+# One caller's calls, timed by the coordinator's clock, and the logins that it may signal.
+Signalled = tuple[list[Call], list[str]]
 
 
 class Notice(NamedTuple):

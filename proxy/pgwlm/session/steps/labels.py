@@ -46,8 +46,7 @@ def read_at_login(context: Context) -> Step[list[bytes]]:
     sql += "" if known else _OWN_ROLES
     answer = yield from ask(context.backend, messages.query(sql.encode()))
     if answer.rows:
-        server = context.state.client.server = answer.rows[0][0].decode()
-        context.waker.link.reached(server)
+        context.waker.link.reached(answer.rows[0][0].decode())
     context.state.load_labels(answer.rows[1:])
     return answer.rows[0] if moves and answer.rows else []
 

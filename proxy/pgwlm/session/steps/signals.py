@@ -13,7 +13,7 @@ from typing import Final
 
 from pgwlm.session.request import Batch
 from pgwlm.session.server_connection import Tenant
-from pgwlm.session.shared import Shared
+from pgwlm.session.shared import Call, Shared
 from pgwlm.session.steps.asking import Context, guarded, question, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.quoting import literal
@@ -57,15 +57,13 @@ AND EXISTS (
         OR pg_catalog.pg_has_role(me.oid, 'pg_signal_backend', 'USAGE'))))"""
 
 
-def carry_out(
-    shared: Shared, calls: list[tuple[int, bool, float, str | None]], logins: set[str]
-) -> None:
+def carry_out(shared: Shared, calls: list[Call], logins: set[str]) -> None:
     """For a client of another process. The server has signalled each pid's backend already."""
-    targets = {each.client.told_pid: each for each in shared.pools.tenants()}
+    targets = _targets(shared, None, logins)
     holders = {each.pid: each.holder for each in shared.pools.connections()}
     for pid, terminates, at, wording in calls:
         target, holder = targets.get(pid), holders.get(pid)
-        if target is None or target.login not in logins:
+        if target is None:
             continue
         if holder is not None and holder is not target and holder.client.query is not None:
             continue  # the caller may have meant that one
@@ -73,6 +71,15 @@ def carry_out(
         if wording is not None and query is not None and query.arrived_at <= at:
             owner.expect_cancel(query, _cancelled(shared, query, wording))
         owner.signalled(terminates, at, holder is target)
+
+
+def _targets(
+    shared: Shared, meant: dict[int, Tenant] | None, logins: set[str] | None
+) -> dict[int, Tenant]:
+    """The clients of `logins`, by the pid that each was told, unless `meant` says otherwise."""
+    if meant is None:
+        meant = {each.client.told_pid: each for each in shared.pools.tenants()}
+    return {pid: each for pid, each in meant.items() if each.login in (logins or ())}
 
 
 def _cancelled(shared: Shared, query: Query, wording: str) -> Verdict:
@@ -106,7 +113,7 @@ class Signals:
         refusal: Verdict | None = None
         if self._reserved is None and (pools.is_mixed or pools.size >= pools.limit):
             refusal = yield from self._reserve({pid for pid, _ in cancels})
-        targets = self._targets()
+        targets = _targets(context.shared, self._reserved, self._allowed)
         # The server's own error could reach the target before the caller's note is read.
         for pid, wording in cancels:
             self._wordings[pid] = context.decode(wording)
@@ -186,9 +193,9 @@ class Signals:
         if self._allowed is None:
             self._notes += notes
             return
-        targets = self._targets()
+        targets = _targets(self._context.shared, self._reserved, self._allowed)
         calls: list[tuple[bytes, bytes, bytes]] = _CALL.findall(notes)
-        for_others: list[tuple[int, bool, float, str | None]] = []
+        for_others: list[Call] = []
         for seconds, kind, digits in calls:
             pid, terminates, at = int(digits), kind == b"t", sent_at + float(seconds)
             target = targets.get(pid)
@@ -200,13 +207,6 @@ class Signals:
         elsewhere = self._context.shared.elsewhere
         if for_others and elsewhere is not None:
             elsewhere.signal(for_others, self._allowed)
-
-    def _targets(self) -> dict[int, Tenant]:
-        """The clients that the caller may signal, by pid."""
-        meant = self._reserved
-        if meant is None:
-            meant = {each.client.told_pid: each for each in self._context.shared.pools.tenants()}
-        return {pid: each for pid, each in meant.items() if each.login in (self._allowed or ())}
 
     def _ask_permission(self, batch: Batch) -> Step[set[str] | None]:
         context = self._context
