@@ -193,13 +193,10 @@ class Client:
     def client_has_finished(self):
         return self.has_left and not self.hides_end
 
-    def tell(self, event):
-        try:
-            event()
-        except AssertionError as error:
-            if not self._world.expects_faults:
-                raise
-            self._world.expects_faults.remove(type(error))
+    def fail(self, error):
+        if type(error) not in self._world.expects_faults:
+            raise error
+        self._world.expects_faults.remove(type(error))
 
     def reached(self, server):
         pass

@@ -89,8 +89,11 @@ class Connection:
         try:
             event(*arguments)
         except Exception as error:
-            report(f"in the session of backend {self.backend.pid}", error)
-            self.abort()
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        report(f"in the session of backend {self.backend.pid}", error)
+        self.abort()
 
     def abort(self) -> None:
         """Drop both sockets. The session hears of each, and so gives up its slot."""

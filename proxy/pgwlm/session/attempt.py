@@ -8,6 +8,8 @@ Invariants:
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from pgwlm.session.backend import Backend
 from pgwlm.session.request import Request
 from pgwlm.session.steps.asking import Context
@@ -57,6 +59,7 @@ TRANSITIONS: Final[list[list[int]]] = [
 _MAX_WITHHELD: Final = 100  # messages
 
 
+@mypyc_attr(free_list_len=1)
 class Attempt:
     def __init__(self, context: Context, request: Request, query: Query, now: float) -> None:
         self.state = NEW

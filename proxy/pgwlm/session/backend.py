@@ -268,14 +268,17 @@ class Backend(Reader):
         self.canceller.desist()
 
     def receive(self, data: bytes) -> None:
-        self._waker.woken.after(self._take_in, data)
-
-    def _take_in(self, data: bytes) -> None:
-        if self.state != CLOSED:
-            if self.tap is not None:
-                self.tap(data)
-            self.outbox.feed(data, self)
-            self._waker.proceed()
+        woken = self._waker.woken
+        is_outermost = woken.expect()
+        try:
+            if self.state != CLOSED:
+                if self.tap is not None:
+                    self.tap(data)
+                self.outbox.feed(data, self)
+                self._waker.proceed()
+        finally:
+            if is_outermost:
+                woken.run()
 
     def set_writable(self, writable: bool) -> None:
         self.writable = writable

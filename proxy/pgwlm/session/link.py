@@ -96,8 +96,8 @@ class Link(Protocol):
     def ask_catalog(self, sql: str, answered: Callable[[str | None], None]) -> None:
         """Get one value from the client's database as the control role. None if that fails."""
 
-    def tell(self, event: Callable[[], None]) -> None:
-        """Call it now. A fault in there costs only this session."""
+    def fail(self, error: Exception) -> None:
+        """The session has raised this. Report it, and drop the session's connections."""
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
         """On a stack of its own, where a fault costs only this session."""

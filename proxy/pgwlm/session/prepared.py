@@ -102,8 +102,8 @@ class PreparedStatements:
 
     def undescribed(self) -> list[bytes]:
         """The unnamed statement is left out if it has run just once, as drivers parse it again."""
-        unnamed = self._carried.get(b"")
-        names = list(self._undescribed)
+        unnamed = self._carried.get(b"") if self._carried else None
+        names = list(self._undescribed) if self._undescribed else []
         if unnamed is not None and unnamed.binds != 1 and unnamed.description is None:
             names.append(b"")
         return names

@@ -47,14 +47,13 @@ class RequestReader:
         self.shows_settings = False  # it has sent a SHOW whose column needs its name back
         self.rest_is_dropped = False  # of the message that `inbox.rest` belongs to
         self._state = state
-        self._request = Request(self.batch)
+        self._request: Request | None = None  # begun, and not yet complete
         self._just_bound: bytes | None = None
         self._replacement: bytes | None = None  # for a message that can't pass as it is
         self._prepares_signal = False
 
     def next_batch(self) -> None:
-        self.batch = Batch()
-        self._request = Request(self.batch)
+        self.batch, self._request = Batch(), None
 
     def reopen_batch(self) -> None:
         """Its Sync reached the server during a COPY, which ignores it."""
@@ -66,10 +65,10 @@ class RequestReader:
 
     def read(self, replies_are_due: bool) -> Request | None:
         """The next request, once it is complete."""
-        if self._request.complete:
-            self._request = Request(self.batch)
-        self._read(self._request, replies_are_due)
-        return self._request if self._request.complete else None
+        request = self._request or Request(self.batch)
+        self._read(request, replies_are_due)
+        self._request = None if request.complete else request
+        return request if request.complete else None
 
     def drop_rest(self) -> None:
         self.rest_is_dropped = True

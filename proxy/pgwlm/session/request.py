@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from pgwlm.sql.statement import Statement
 from pgwlm.wire import messages
 from pgwlm.wire.messages import NO_PARAMETERS, NO_TYPES
@@ -9,6 +11,7 @@ from pgwlm.wire.messages import NO_PARAMETERS, NO_TYPES
 _NONE: Final[dict[str, str]] = {}
 
 
+@mypyc_attr(free_list_len=1, acyclic=True)
 class Prepared:
     """SQL text as the client sent it, in a Query or a Parse."""
 
@@ -71,6 +74,7 @@ class Effects:
         self.closes: set[bytes] = set()
 
 
+@mypyc_attr(free_list_len=1, acyclic=True)
 class Batch:
     """The unit of admission: one Query or FunctionCall, or extended messages up to a Sync."""
 
@@ -84,6 +88,7 @@ class Batch:
         self.effects: Effects | None = None
 
 
+@mypyc_attr(free_list_len=1, acyclic=True)
 class Request:
     """The part of a batch that is forwarded in one go. Usually that is all of it."""
 

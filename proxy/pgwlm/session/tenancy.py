@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from pgwlm.session import backend as backends
@@ -9,7 +10,7 @@ from pgwlm.session.backend_line import BEGINS, LONG, NO_WORK
 from pgwlm.session.belongings import Belongings
 from pgwlm.session.link import ServerSocket
 from pgwlm.session.pools import Pool
-from pgwlm.session.request import Batch, Request
+from pgwlm.session.request import Batch, Prepared, Request
 from pgwlm.session.server_connection import NO_NAMES, ServerConnection, Tenant
 from pgwlm.session.steps import labels
 from pgwlm.session.steps.asking import Context
@@ -135,26 +136,13 @@ class Tenancy(Tenant):
         could_move = self._resting
         if could_move or kind == LONG or self.wants == BEGINS or self.wants == NO_WORK:
             self.wants = kind  # a transaction keeps that of its first statement
-        yield from self._claim(wanted)
-        if self.foreign:
-            self.foreign -= self.names
-            if self.foreign and self.may_read_settings:
-                name = min(self.foreign)
-                self._fail(
-                    f"sorry, too many clients already: others have set {name} on every backend"
-                )
-                yield EVENT
         may_ask = could_move and kind != LONG and self._belongings.mode == "auto"
-        if work is None or not (may_ask and self._is_ready() and wanted()):
-            return
-        if (yield from self._belongings.would_pin(work)):
-            self._resting, self.wants = True, LONG
-            yield from self._claim(wanted)
+        return self._claim(wanted, work if may_ask else None)
 
     def claim_at_once(self, request: Request | None, query: Query | None) -> Step[bool]:
         """For a query that is in line or has its slot. Returns whether it has a backend."""
         if self.is_shared():
-            yield from self.claim(request, query, lambda: False)
+            yield from self.claim(request, query, _not_waiting)
         return self._is_ready()
 
     def forwarded(self, request: Request) -> None:
@@ -216,10 +204,14 @@ class Tenancy(Tenant):
         if self.connection is not None:
             self.connection.pass_to(None)
 
+    def _is_in_line(self) -> bool:
+        return self.connection is None
+
     def _is_ready(self) -> bool:
         return self.connection is not None and self.failure is None
 
-    def _claim(self, wanted: Callable[[], bool]) -> Step[None]:
+    def _claim(self, wanted: Callable[[], bool], short_work: Prepared | None) -> Step[None]:
+        """If `short_work` would pin the client, it claims again, as for long work."""
         context, pool = self._context, self.pool
         assert pool is not None
         if not self._resting and pool.is_misplaced(self):
@@ -229,8 +221,11 @@ class Tenancy(Tenant):
             self.names, self.wants = names, wants
         began = context.clock()
         pool.claim(self)
-        if not self._is_ready():
-            yield from self._wait(pool, began, wanted)
+        if self.connection is None:
+            while self._is_in_line() and wanted():
+                yield self._look_for_backend(pool, began)
+                if self._is_in_line():  # a BEGIN may have waited long enough
+                    pool.dispatch()
             context.shared.pools.wait_seconds += context.clock() - began
         connection = self.connection
         if connection is None:
@@ -247,26 +242,32 @@ class Tenancy(Tenant):
                 self._fail(message, "08006")
                 yield EVENT
             self._belongings.catch_up(contents)
+        if self.foreign:
+            self.foreign -= self.names
+            if self.foreign and self.may_read_settings:
+                name = min(self.foreign)
+                self._fail(
+                    f"sorry, too many clients already: others have set {name} on every backend"
+                )
+                yield EVENT
+        if short_work is None or not (self._is_ready() and wanted()):
+            return
+        if (yield from self._belongings.would_pin(short_work)):
+            self._resting, self.wants = True, LONG
+            yield from self._claim(wanted, None)
 
-    def _wait(self, pool: Pool, began: float, wanted: Callable[[], bool]) -> Step[None]:
+    def _look_for_backend(self, pool: Pool, began: float) -> float:
+        """Open one, or give up if none can come. Returns the seconds until the next look."""
         context = self._context
         seconds = context.manager.settings.login_timeout
-        while self.connection is None and wanted():
-            if self._can_open and pool.begin_opening():
-                context.waker.link.open_backend(
-                    labels.AT_OPENING, lambda socket, row: self._opened(pool, socket, row)
-                )
-            elif not (pool.connections or pool.is_opening or (pool.may_open and self._can_open)):
-                self._fail(
-                    "every backend that this client shared has ended; connect again", "57P01"
-                )
-            elif context.clock() >= began + seconds:
-                self._fail(
-                    f"sorry, too many clients already: no backend came free in {seconds:g} s"
-                )
-            yield min(_LOOK_SECONDS, max(0.001, began + seconds - context.clock()))
-            if not self._is_ready():  # a BEGIN may have waited long enough
-                pool.dispatch()
+        left = began + seconds - context.clock()
+        if self._can_open and pool.begin_opening():
+            context.waker.link.open_backend(labels.AT_OPENING, partial(self._opened, pool))
+        elif not (pool.connections or pool.is_opening or (pool.may_open and self._can_open)):
+            self._fail("every backend that this client shared has ended; connect again", "57P01")
+        elif left <= 0:
+            self._fail(f"sorry, too many clients already: no backend came free in {seconds:g} s")
+        return min(_LOOK_SECONDS, max(0.001, left))
 
     def _opened(self, pool: Pool, socket: ServerSocket | None, row: list[bytes]) -> None:
         """`row` is the answer to `labels.AT_OPENING`."""
@@ -287,6 +288,10 @@ class Tenancy(Tenant):
             REFUSED if too_many else DISCONNECTED, sqlstate, message, "", _HINT if too_many else ""
         )
         self.wake()
+
+
+def _not_waiting() -> bool:
+    return False
 
 
 def _may_read_settings(request: Request) -> bool:

@@ -3,7 +3,6 @@
 It yields the most seconds that may pass until then, or EVENT, and checks its own condition again.
 """
 
-from collections import deque
 from collections.abc import Callable, Generator
 from typing import Final, TypeVar
 
@@ -20,7 +19,7 @@ class Woken:
     """The sessions that are to proceed once the event in hand has been dealt with."""
 
     def __init__(self) -> None:
-        self._wakers: deque[Waker] = deque()
+        self._wakers: list[Waker] = []
         self._will_run = False
 
     def add(self, waker: "Waker") -> None:
@@ -28,22 +27,19 @@ class Woken:
         if not self._will_run:
             waker.link.call_later(0, self.run)
 
-    def after(self, event: Callable[[bytes], None], data: bytes) -> None:
-        """A slot that this event frees is then used at once, not a turn of the loop later."""
-        if self._will_run:
-            event(data)
-            return
-        self._will_run = True
-        try:
-            event(data)
-        finally:
-            self.run()
+    def expect(self) -> bool:
+        """Whether the caller is to `run` them after its event, and not a turn of the loop later."""
+        was_expected, self._will_run = self._will_run, True
+        return not was_expected
 
     def run(self) -> None:
         self._will_run = True
-        while self._wakers:
-            waker = self._wakers.popleft()
-            waker.link.tell(waker.ring)
+        for waker in self._wakers:  # grows as they wake others
+            try:
+                waker.ring()
+            except Exception as error:
+                waker.link.fail(error)
+        self._wakers.clear()
         self._will_run = False
 
 

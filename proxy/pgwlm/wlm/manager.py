@@ -99,11 +99,9 @@ class WorkloadManager:
 
     def change_backend(self, client: Client, pid: int | None) -> None:
         """None if it is to be without one."""
-        connected = self.clients.get(client.pid) is client
-        if connected:
-            del self.clients[client.pid]
-        client.pid = client.no_pid if pid is None else pid
-        if connected:
+        before, client.pid = client.pid, client.no_pid if pid is None else pid
+        if self.clients.get(before) is client:
+            del self.clients[before]
             self.clients[client.pid] = client
 
     def is_short(self, query: Query) -> bool:
