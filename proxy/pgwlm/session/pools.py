@@ -65,22 +65,32 @@ class Pools:
         while self.size + wanted > self.limit:
             for pool in self.all.values():
                 pool.crowd()
-            ranked = sorted(self.all.values(), key=lambda it: it.rank(self._newest), reverse=True)
-            givers = [pool for pool in ranked if pool is not grower]
-            largest = max([len(pool.connections) for pool in ranked if not pool.is_jammed()] or [0])
-            if not any(pool.close_one(wanted > 0, self._kept(pool, largest)) for pool in givers):
+            if not any(pool.close_one() for pool in self._givers(grower)):
                 break
         while len(self._admitting) > max(0, self.size - self.limit):
             self._admitting.popleft().wake()
         return self.size + wanted <= self.limit
 
-    def _kept(self, pool: "Pool", largest: int) -> int:
-        """Unless the operator has set the limit, a newcomer is refused rather than harm others."""
-        if self.is_strict:
-            return min(_SMALL, largest - 1)
-        if pool.is_whole() and pool is not self._newest:
-            return len(pool.connections)
-        return min(_SMALL, max(largest - 1, self.limit // 4))
+    def _givers(self, grower: "Pool | None") -> list["Pool"]:
+        """The pools that can spare a backend: the largest first, and whole or jammed ones last.
+
+        One that can't log in again keeps a few, and all if it is whole: unless the operator has
+        set the limit, a newcomer is refused rather than harm others.
+        """
+        pools = list(self.all.values())
+        largest = max([len(pool.connections) for pool in pools if not pool.is_jammed()] or [0])
+        few = min(_SMALL, largest - 1 if self.is_strict else max(largest - 1, self.limit // 4))
+        ranks: dict[Pool, tuple[int, int]] = {}
+        for pool in pools:
+            if pool is grower or not pool.has_idle() or (grower is not None and pool.has_waiters()):
+                continue
+            usable, regrows = pool.usable(), pool.can_regrow()
+            is_whole = pool is not self._newest and pool.is_whole() and not regrows
+            has_more = usable > 1 and len(pool.connections) > few
+            if regrows or (has_more and (self.is_strict or not is_whole)):
+                is_large = usable > _SMALL and not is_whole
+                ranks[pool] = (-1, 0) if pool.is_jammed() else (int(is_large), usable)
+        return sorted(ranks, key=lambda pool: ranks[pool], reverse=True)
 
     def wake_cramped(self, besides: "Pool | None") -> None:
         for pool in [each for each in self.cramped if each is not besides]:
@@ -117,20 +127,26 @@ class Pool(Keeper):
     def waiting(self) -> int:
         return len(self._line.waiters())
 
+    def has_waiters(self) -> bool:
+        return self._line.has_waiters()
+
+    def has_idle(self) -> bool:
+        return self.mode != "session" and len(self._idle) > 0
+
+    def usable(self) -> int:
+        return len(self.connections) - self._line.long_holders()
+
+    def can_regrow(self) -> bool:
+        return self.may_open and all(each.can_open() for each in self.tenants)
+
     def is_whole(self) -> bool:
         """It has about a backend for each client, which in `auto` each needs once it writes."""
         most = min(self._pools.limit, len(self.connections) * _NEARLY_WHOLE)
-        return self.mode == "auto" and len(self.tenants) <= most and not self._can_regrow()
+        return self.mode == "auto" and len(self.tenants) <= most
 
     def is_jammed(self) -> bool:
+        """All that it could give is the backend that its other clients live on."""
         return self._line.is_jammed()
-
-    def rank(self, newest: "Pool | None") -> tuple[int, int]:
-        """Room is taken from the largest pool, and last from another that is whole."""
-        if self.is_jammed():  # all that it could give is the backend that its other clients live on
-            return -1, 0
-        usable = len(self.connections) - self._line.long_holders()
-        return int(usable > _SMALL and (self is newest or not self.is_whole())), usable
 
     def crowd(self) -> None:
         if not self.is_shared:
@@ -165,16 +181,9 @@ class Pool(Keeper):
         connection.socket.close()
         self.remove(connection)
 
-    def close_one(self, for_another_pool: bool, kept: int) -> bool:
-        """The coldest that can be spared. Unless it can log in again, it keeps `kept`."""
-        usable = len(self.connections) - self._line.long_holders()
-        if self.mode == "session":
-            return False
-        if (for_another_pool and self._line.has_waiters()) or not self._idle:
-            return False
-        is_last = usable <= 1 or len(self.connections) <= kept
-        if is_last and not self._can_regrow():
-            return False
+    def close_one(self) -> bool:
+        """The coldest that no client needs."""
+        usable = self.usable()
         for connection in sorted(self.connections, key=lambda each: not each.is_warm)[::-1]:
             if self._is_idle(connection) and (usable <= 1 or not self._is_needed(connection)):
                 self._pools.is_mixed = True
@@ -278,9 +287,6 @@ class Pool(Keeper):
     def dispatch(self) -> None:
         while self._idle and self._line.serve_next(len(self._idle), self._give):
             pass
-
-    def _can_regrow(self) -> bool:
-        return self.may_open and all(each.can_open() for each in self.tenants)
 
     def _has_room(self, tenant: Tenant) -> bool:
         is_busy = tenant.connection is not None and tenant.connection not in self._idle
