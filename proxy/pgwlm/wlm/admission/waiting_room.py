@@ -14,7 +14,7 @@ from pgwlm.wlm.admission.plans import Plans
 from pgwlm.wlm.admission.short_lane import ShortLane
 from pgwlm.wlm.admission.tries import Tries
 from pgwlm.wlm.auto.predictor import TINY_SECONDS, Predictor
-from pgwlm.wlm.profile import Profile
+from pgwlm.wlm.profile import PROVEN_AFTER, Profile
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.queue import QueueState
 from pgwlm.wlm.ticket import WAITING, Ticket
@@ -147,10 +147,14 @@ class WaitingRoom:
         predictor, auto = self._predictor, query.home.auto
         if auto and predictor.is_light(query):
             return self.overtaking
-        if ticket_of(query).wants_plan or query.overran:
+        # A quick connection gets a try whatever its plan says, so it need not wait for that.
+        wants_plan = ticket_of(query).wants_plan
+        if query.overran or (wants_plan and query.client.record.quick < PROVEN_AFTER):
             return None
         if auto and predictor.is_unknown(query) and not query.statement.light:
             return self.tries.sort_of(query).line
+        if wants_plan:
+            return None
         line = self._lane.line_for(query, predicted)
         if line is not None or not auto:
             return line
