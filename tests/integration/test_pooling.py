@@ -133,7 +133,13 @@ def test_in_auto_mode_a_read_under_row_security_pins_only_if_a_policy_might(db, 
 
 
 @pytest.mark.parametrize(
-    "body", ["PERFORM set_config('App.Tenant', 'a', false)", "SET SESSION app.tenant = 'a'"]
+    "body",
+    [
+        "PERFORM set_config('App.Tenant', 'a', false)",
+        "PERFORM set_config( /* who */ 'app.tenant', 'a', false)",
+        "SET SESSION app.tenant = 'a'",
+        """SET "app"."tenant" = 'a'""",
+    ],
 )
 def test_a_custom_setting_that_a_function_makes_goes_with_its_client(db, proxy, body):
     db.execute(f"CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql AS $$BEGIN {body}; END$$")
@@ -415,6 +421,15 @@ def test_state_that_hides_in_functions_or_names_stays_with_its_client(db, proxy,
     owner.query(make)
     wait_until(lambda: pinned(p) == 1)
     assert [each.query(check).rows == [(expected,)] for each in [*others, owner]] == [0, 0, 1]
+
+
+def test_words_that_keep_state_only_in_other_languages_pin_no_writer(db, proxy):
+    db.execute("""CREATE TABLE t (n int);
+        CREATE FUNCTION is_plains(s text) RETURNS bool RETURN s IN ('ND', 'SD', 'setseed')""")
+    p = proxy(pool("transaction", 1))
+    for client in [p.wire(), p.wire()] * 2:
+        assert client.query("INSERT INTO t VALUES (1)").error is None
+    assert pinned(p) == 0
 
 
 def test_a_setting_that_a_domains_check_makes_stays_with_its_client(db, proxy):

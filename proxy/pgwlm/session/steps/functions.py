@@ -23,10 +23,12 @@ SELECT coalesce(bit_or(
         OR lanname NOT IN ('sql', 'plpgsql'))::int
     | (body ~* $$set_config|\mset\s+(\w+\s+)?[\w"]+\.$$
         OR coalesce(proconfig::text ~ $$[{,]"?\w+\.$$, false))::int * 2
-    | (body ~* $$dblink_connect|setseed$$ OR body ~ $$\m(GD|SD|_SHARED)\M$$)::int * 4), 0),
+    | (body ~* $$\m(dblink_connect\w*|setseed)"?\s*\($$
+        OR lanname NOT IN ('sql', 'plpgsql') AND body ~ $$\m(GD|SD|_SHARED)\M$$)::int * 4), 0),
     string_agg(DISTINCT (SELECT string_agg(lower(coalesce(found[1], found[2])), ' ')
-        FROM regexp_matches(body, $$set_config\W*'([a-z_]\w*\.[\w.]+)'$$
-            || $$|\mset\s+(?:session\s+)?"?([a-z_]\w*\.[\w.]+)$$, 'gi') found), ' ')
+        FROM regexp_matches(replace(body, '"', ''),
+            $$set_config(?:\W|/\*[^*]*\*/|--[^\n]*)*'([a-z_]\w*\.[\w.]+)'$$
+            || $$|\mset\s+(?:session\s+)?([a-z_]\w*\.[\w.]+)$$, 'gi') found), ' ')
 FROM pg_proc p JOIN pg_language l ON l.oid = prolang,
     coalesce(pg_get_function_sqlbody(p.oid), prosrc) body
 WHERE p.oid >= 16384 AND lanname <> 'internal' AND NOT EXISTS (
