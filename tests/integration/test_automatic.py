@@ -89,6 +89,7 @@ def test_statements_that_run_little_of_a_heavy_plan_do_not_wait(db, proxy, numbe
         *map(wire.query, ["BEGIN", f"DECLARE c CURSOR FOR {rows}", "FETCH c", "COMMIT"]),
     ]:
         assert client.exchange(request).error is None
+    client = p.wire()  # with no record of quick statements, which would earn it a try
     client.send(wire.query(f"{ENDLESS} WHERE true -- LIMIT 0"))
     p.wait_for_metric("pgwlm_queue_waiting", 1, queue=DEFAULT)
     client.cancel()

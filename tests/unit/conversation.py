@@ -201,7 +201,7 @@ class Client:
     def reached(self, server):
         pass
 
-    def server(self):
+    def server_id(self):
         return ""
 
     def can_open_backends(self):

@@ -368,6 +368,14 @@ def test_a_quick_connection_gets_a_try_in_spite_of_its_plan_but_a_crowd_of_them_
     assert sum(job.running for job in models) <= 2
 
 
+def test_a_quick_connections_new_statement_does_not_wait_for_its_plan():
+    server, _ = flooded()
+    dashboard = server.connect()
+    server.complete("panel", QUICK, times=3, on=dashboard)
+    assert not server.complete("another_panel", QUICK, on=dashboard).explained
+    assert server.complete("first_panel", QUICK, on=server.connect()).explained
+
+
 def test_a_fingerprint_has_one_try():
     server = VirtualServer()
     server.flood(2, "heavy", 10, user="bi")

@@ -281,7 +281,7 @@ class Server:
             ) from None
         if self._monitor.connected:
             return self._monitor.watches(server)
-        return all(client.owner.server() == server for client in self._manager.clients.values())
+        return all(client.owner.server_id() == server for client in self._manager.clients.values())
 
     async def _reload_ports(self, settings: Settings, before: Settings, same_server: bool) -> None:
         await self._web.reload(settings)

@@ -64,7 +64,7 @@ class Monitor:
         self._unsuitable = False  # that attempt found the wrong kind of server
         self._settings = settings
         self._manager = manager
-        self._sampler = Sampler(manager, lambda client: self.watches(client.owner.server()))
+        self._sampler = Sampler(manager, lambda client: self.watches(client.owner.server_id()))
         self._cpu_priority = CpuPriority(manager.scheduler.predictor)
         self._counter = CoreCounter()
         self._size: Size | None = None
@@ -321,13 +321,8 @@ class Monitor:
 
     async def _keep_house(self) -> None:
         """The work that must go on while the control connection hangs."""
-        cpu_priority, loop = self._cpu_priority, asyncio.get_running_loop()
-
-        def renice_soon() -> None:
-            if cpu_priority.attached:
-                loop.call_soon(self._renice)
-
-        self._manager.scheduler.turn_taken = renice_soon
+        cpu_priority, scheduler, due = self._cpu_priority, self._manager.scheduler, asyncio.Event()
+        scheduler.on_heavy_start = due.set
         tidied_at = time.monotonic()
         while True:
             now = time.monotonic()
@@ -337,8 +332,12 @@ class Monitor:
                 tidied_at = now
                 self._sampler.forget_ended()
                 self._count_unmeasured(now)
-            pause = FAST_INTERVAL if cpu_priority.attached else REFRESH_INTERVAL
-            await asyncio.sleep(_RENICE_INTERVAL if cpu_priority.busy else pause)
+            is_full = cpu_priority.attached and not scheduler.capacity.has_room()
+            pause = _RENICE_INTERVAL if is_full or cpu_priority.busy else FAST_INTERVAL
+            timer = asyncio.get_running_loop().call_later(pause, due.set)
+            await due.wait()
+            due.clear()
+            timer.cancel()
 
     def _renice(self) -> None:
         sampler, now = self._sampler, time.monotonic()
@@ -353,7 +352,7 @@ class Monitor:
             for query in self._manager.live
             if query.state == RUNNING
             and not query.run.replica
-            and self.watches(query.client.owner.server())
+            and self.watches(query.client.owner.server_id())
         }
 
     def _count_unmeasured(self, now: float) -> None:

@@ -139,7 +139,7 @@ class Connection:
     def reached(self, server: str) -> None:
         self._place(self.backend, server)
 
-    def server(self) -> str:
+    def server_id(self) -> str:
         return self.backend.server
 
     def can_open_replicas(self) -> bool:

@@ -77,7 +77,7 @@ class Link(Protocol):
     def reached(self, server: str) -> None:
         """The login has shown which server it is on, as `labels.SERVER`."""
 
-    def server(self) -> str:
+    def server_id(self) -> str:
         """What `reached` was given, or empty."""
 
     def can_open_replicas(self) -> bool:

@@ -200,8 +200,8 @@ class Session(Owner):
         if self._state.hears_notices:
             self._frontend.outbox.say(messages.notice_response(message, self._state.encoding))
 
-    def server(self) -> str:
-        return self._link.server()
+    def server_id(self) -> str:
+        return self._link.server_id()
 
     def stalled_since(self) -> float:
         frontend, backend = self._frontend, self._backend

@@ -93,7 +93,7 @@ class WorkloadManager:
     def change_server(self, former: str, new: str) -> None:
         self.former_servers = (self.former_servers | {former}) - {new}
         for client in self.clients.values():
-            if client.owner.server() == former and client.counted_in is not None:
+            if client.owner.server_id() == former and client.counted_in is not None:
                 client.counted_in.connections -= 1
                 client.counted_in = None
 
@@ -289,7 +289,7 @@ class WorkloadManager:
                 self.delays.look(now)
             for query, running in self._running():
                 stalled = now - query.client.owner.stalled_since() >= STALL_SECONDS
-                left_behind = query.client.owner.server() in self.former_servers
+                left_behind = query.client.owner.server_id() in self.former_servers
                 scheduler.set_stalled(query, running, stalled or left_behind, now)
                 self.enforcer.adjust_priority(query, now)
                 if query.home.ledgers and not running.preparing:

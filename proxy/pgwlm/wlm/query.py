@@ -90,7 +90,7 @@ class Owner:
         """The texts that follow the query's own in its pipeline."""
         return []
 
-    def server(self) -> str:
+    def server_id(self) -> str:
         """Which one the client's backends are on; empty if unknown."""
         return ""
 

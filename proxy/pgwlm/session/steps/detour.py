@@ -67,7 +67,7 @@ class Detour:
         if read is None or context.frontend.full_since != NEVER or query.state == DONE:
             return None
         client = query.client
-        server = client.owner.server()
+        server = client.owner.server_id()
         names = repr((query.queue_name, server, client.database, len(query.text))).encode()
         parts = [names, self._eligibility.digest, query.text, read.description, read.request]
         key = hashlib.sha256(b"".join(parts)).digest()

@@ -37,7 +37,7 @@ class Scheduler:
         self.started: list[Query] = []
         self.hopping: dict[Query, None] = {}  # they run on until their target has room
         self.keeping: dict[Client, float] = {}  # clients that keep a slot, and until when
-        self.turn_taken: Callable[[], None] | None = None  # a heavy waiter is about to start
+        self.on_heavy_start: Callable[[], None] = lambda: None
         self._now = 0.0
         self._may_move = 0
 
@@ -334,12 +334,15 @@ class Scheduler:
         running = lifecycle.start(query, now)
         self.grants.begin(query, running, queue, passed, guessed, tried)
         self.started.append(query)
-        if self.turn_taken is not None and queue.auto and not passed:
-            self.turn_taken()
+        if queue.auto and not passed:
+            self.on_heavy_start()
         return running
 
     def _start(self, query: Query, queue: QueueState, now: float) -> None:
-        self.grants.begin(query, lifecycle.start(query, now), queue, False, False, False)
+        running = lifecycle.start(query, now)
+        self.grants.begin(query, running, queue, False, False, False)
+        if queue.auto and not running.passed and not self.capacity.has_room():
+            self.on_heavy_start()
 
     def _keep_slot(self, client: Client, queue: QueueState, now: float) -> None:
         client.kept_since = client.kept_since or now
