@@ -378,7 +378,7 @@ class Backend:
             changed = {
                 name: value for name, value in settings.items() if DEFAULTS.get(name, "") != value
             }
-            return [json.dumps({"role": settings["role"], **changed}).encode().hex()]
+            return [[json.dumps({"role": settings["role"], **changed}).encode().hex(), "f"]]
         if "pg_listening_channels" in sql:
             return [
                 "a held cursor" if any(each.committed for each in self.portals.values()) else ""

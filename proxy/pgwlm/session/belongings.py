@@ -5,18 +5,19 @@ import random
 import re
 from typing import Final
 
-from pgwlm.session.request import Batch, Effects, Prepared, Request
+from pgwlm.session.request import Effects, Prepared, Request
 from pgwlm.session.server_connection import Contents
 from pgwlm.session.steps import functions, labels, purity
 from pgwlm.session.steps.asking import (
     COMMIT,
     END,
     Context,
-    answer_to,
     ask,
+    bounded,
     end_own_transaction,
     guarded,
     restoring,
+    rolled_back,
     statement,
 )
 from pgwlm.session.waiting import Step
@@ -42,6 +43,10 @@ _DOTTED_NAME: Final = re.compile(rb"[a-z_][a-z0-9_$]{0,62}(?:\.[a-z_][a-z0-9_$]{
 _UNMOVABLE: Final = frozenset(
     {"array_nulls", "transform_null_equals", "backslash_quote", "seed", "temp_buffers"}
 )
+# A client that set these under another role may be unable even to see them afterwards.
+_HIDDEN: Final = frozenset(
+    {"dynamic_library_path", "extension_control_path", "session_preload_libraries"}
+)
 _DML: Final = ("insert", "update", "delete", "merge")
 _COMPUTED_NAME: Final = re.compile(rb"set_config\W*?\((?!\s*('[\w.$]+'|\$\d+)[\s:a-z_.]*,)")
 _BLOCK_MAY_MARK: Final = re.compile(rb"set_config|\bset\s+(\w+\s+)?\S+\.|dblink|plp[ey]")
@@ -63,16 +68,19 @@ END""")
 # In hex, so that the client's encoding has no part in it. pg_settings lacks the named ones.
 _SETTINGS: Final = b"""
 SELECT pg_catalog.encode(pg_catalog.convert_to(pg_catalog.json_object_agg(name,
-    pg_catalog.current_setting(name, true))::pg_catalog.text, 'UTF8'), 'hex')
-FROM (SELECT name FROM pg_catalog.pg_show_all_settings()
+    pg_catalog.current_setting(name, true))::pg_catalog.text, 'UTF8'), 'hex'),
+    pg_catalog.bool_or(context OPERATOR(pg_catalog.<>) 'user')
+FROM (SELECT name, context FROM pg_catalog.pg_show_all_settings()
     WHERE source OPERATOR(pg_catalog.=) 'session'
         AND NOT pg_catalog.starts_with(name, 'transaction_')
     UNION ALL SELECT pg_catalog.json_array_elements_text(
-        pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), 'UTF8')::pg_catalog.json)) named"""
+        pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), 'UTF8')::pg_catalog.json),
+        'user') named"""
 _RESEED: Final = b"SELECT pg_catalog.setseed(%.17f)"
 _RESET: Final = (
     b"RESET ROLE;RESET ALL;DISCARD SEQUENCES;SELECT pg_catalog.pg_advisory_unlock_all();"
 )
+_AS_AT_LOGIN: Final = statement(b"RESET ROLE") + statement(b"RESET ALL")
 
 
 class Belongings:
@@ -143,6 +151,8 @@ class Belongings:
         if effects.keeps >= BINDS_BACKEND or not _UNMOVABLE.isdisjoint(effects.sets):
             self.bound_by = "a statement about its own backend"
             self._has_marked |= effects.keeps == MARKS_BACKEND
+        if not _HIDDEN.isdisjoint(effects.sets):
+            self.bound_by = "settings that could not be read"
         self._must_ask |= effects.keeps == MAY_LINGER or bool(self.left_behind)
         if not self._has_marked:
             self._note_names(request, effects)
@@ -342,13 +352,17 @@ class Belongings:
             self.left_behind = answer.rows[1][0].decode()
         state.load_labels(answer.rows[1 + int(self._must_ask) :])
         self._must_ask, self._settings_read_at = False, state.changes
+        if answer.rows[0][1] == b"t" and not self.left_behind:  # perhaps set with borrowed rights
+            again = _AS_AT_LOGIN + statement(restoring(self.settings))
+            if (yield from rolled_back(context.backend, again)).error is not None:
+                self.left_behind = "a setting that its login may not make"
 
     def _describe(self) -> Step[None]:
         """Its types and columns are what a statement must have again on another backend."""
         statements = self._context.state.prepared
         for name in statements.undescribed():
-            answer = yield from answer_to(self._context, Batch(), messages.describe_statement(name))
-            statements.described(name, b"" if answer is None else answer.description)
+            answer = yield from bounded(self._context.backend, messages.describe_statement(name))
+            statements.described(name, answer.description, answer.error is None)
 
 
 def _only_prepares(request: Request) -> bool:

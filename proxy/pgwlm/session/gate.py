@@ -41,6 +41,8 @@ from pgwlm.wire.messages import (
     FAILED_TRANSACTION,
     IDLE,
     IN_TRANSACTION,
+    NO_DATA,
+    PARAMETER_DESCRIPTION,
     PARAMETER_STATUS,
     PARSE_COMPLETE,
     QUERY_CANCELED,
@@ -471,6 +473,8 @@ class Gate(Listener):
         dropping = self._refusal is not None and self._refusal.told
         if tag in (PARSE_COMPLETE, CLOSE_COMPLETE):
             context.state.prepared.confirm()
+        elif tag in (ROW_DESCRIPTION, NO_DATA, PARAMETER_DESCRIPTION):
+            context.state.prepared.confirm_description(tag, data, at, end)
         elif tag == COPY_IN_RESPONSE:
             context.frontend.heard(context.clock())
             if not self.reader.batch.simple:

@@ -1,15 +1,20 @@
 """A client's prepared statements and portals, as far as the proxy can follow them."""
 
-import re
 from typing import Final
 
 from pgwlm.session.request import Prepared
 from pgwlm.sql.statement import ALL_NAMES, UNKNOWN, Statement
-from pgwlm.wire.messages import MAX_NAME, close_statement
+from pgwlm.wire.messages import (
+    HEADER,
+    MAX_NAME,
+    PARAMETER_DESCRIPTION,
+    ROW_DESCRIPTION,
+    close_statement,
+    split,
+)
 
 # A statement's name, what it stands for now, and what it stood for before.
 Change = tuple[bytes | None, Prepared | None, Prepared | None]
-_CLOCK: Final = re.compile(rb"'\s*(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _UNPORTABLE: Final = "a prepared statement that can't be prepared again"
 
 # These decide how a statement's text and constants are read.
@@ -48,7 +53,7 @@ class PreparedStatements:
         self._confirmed = 0  # how many of those the server has completed
 
     def change(self, name: bytes | None, prepared: Prepared | None) -> None:
-        """For a Parse, or without `prepared` a Close. A portal's Close has no name."""
+        """For a Parse, or without `prepared` a Close. No name: a Describe, or a portal's Close."""
         if self._confirmed:  # these can't be undone any more, and a pipeline may have no end
             del self._changes[: self._confirmed]
             self._confirmed = 0
@@ -60,6 +65,15 @@ class PreparedStatements:
             name, prepared, _ = self._changes[self._confirmed]
             self._confirmed += 1
             self._carry(name, prepared)
+
+    def confirm_description(self, tag: int, data: bytes, at: int, end: int) -> None:
+        """A reply to the client's own Describe, by which it may decode all later rows."""
+        if self._confirmed == len(self._changes):  # to a Query
+            return
+        prepared = self._changes[self._confirmed][1]
+        self._confirmed += int(tag != PARAMETER_DESCRIPTION)
+        if prepared is not None:
+            _learn(prepared, tag, data, at, end)
 
     def confirmed(self) -> int:
         return self._confirmed
@@ -102,32 +116,51 @@ class PreparedStatements:
 
     def undescribed(self) -> list[bytes]:
         """The unnamed statement is left out if it has run just once, as drivers parse it again."""
-        unnamed = self._carried.get(b"") if self._carried else None
-        names = list(self._undescribed) if self._undescribed else []
-        if unnamed is not None and unnamed.binds != 1 and unnamed.description is None:
+        carried, names = self._carried, []
+        if self._undescribed:
+            self._undescribed = {name for name in self._undescribed if _is_unsure(carried[name])}
+            names = list(self._undescribed - self.missing)
+        unnamed = carried.get(b"") if carried else None
+        if unnamed and unnamed.binds != 1 and unnamed.inferred_types is None and _may_ask(unnamed):
             names.append(b"")
         return names
 
-    def described(self, name: bytes, description: bytes) -> None:
-        prepared = self._carried[name]
-        prepared.description = description
+    def described(self, name: bytes, description: bytes, resolves: bool) -> None:
+        """By the proxy. Even where its tables are out of reach, the server gives its types."""
+        prepared = self._carried.get(name)
+        if prepared is None:
+            return
+        for part in split(description):
+            _learn(prepared, part[0], part, 0, len(part))
+        if resolves and prepared.columns is None and _may_ask(prepared):
+            prepared.columns = b""
         self._undescribed.discard(name)
-        if name and (not description or not _is_whole(prepared)):
-            self._doubt = self._doubt or _UNPORTABLE
+        # It would be prepared again before its batch, and so before what brings them in reach.
+        if prepared.inferred_types is None or (prepared.follows_setup and not resolves):
+            prepared.inferred_types = prepared.inferred_types or prepared.types
+            self._cannot_move(prepared)
+
+    def _cannot_move(self, prepared: Prepared) -> None:
+        prepared.is_portable = False
+        self._doubt = self._doubt or _UNPORTABLE
 
     def unportable(self) -> str:
         """Why another backend could not be given the same statements."""
-        if self._doubt is _UNPORTABLE:
-            named = [each for name, each in self._carried.items() if name]
-            if all(each.description != b"" and _is_whole(each) for each in named):
-                self._doubt = ""
+        if self._doubt is _UNPORTABLE and all(
+            each.is_portable for name, each in self._carried.items() if name
+        ):
+            self._doubt = ""
         return self._doubt
 
     def on_backend(self) -> dict[bytes, Prepared]:
-        missing = self.missing
+        """One whose columns are unknown matches none, as it may get others on another backend."""
         if not self._has_named():
             return _NO_STATEMENTS
-        return {name: each for name, each in self._carried.items() if name and name not in missing}
+        return {
+            name: _UNKNOWN if each.columns is None else each
+            for name, each in self._carried.items()
+            if name and name not in self.missing
+        }
 
     def adopt(self, found: dict[bytes, Prepared]) -> bytes:
         """Take over a backend with these. Returns messages that close all that are not its own."""
@@ -150,6 +183,8 @@ class PreparedStatements:
             self.missing.discard(name)
         if name and prepared is not None:
             self._undescribed.add(name)
+            if prepared.statement.kind == "unknown" or prepared.statement.system_names:
+                self._cannot_move(prepared)  # its text is not all here, or not what the server got
         elif name:
             self._undescribed.discard(name)
 
@@ -158,8 +193,15 @@ class PreparedStatements:
     def statement(self, name: bytes) -> Prepared:
         return self._statements.get(name, _UNKNOWN)
 
-    def bind(self, portal: bytes, name: bytes) -> Prepared:
+    def describe(self, name: bytes, is_portal: bool) -> None:
+        self.change(None, self.portal(name) if is_portal else self._statements.get(name))
+
+    def bind(self, portal: bytes, name: bytes, follows_setup: bool) -> Prepared:
         prepared = self.statement(name)
+        if follows_setup and not prepared.follows_setup:
+            prepared.follows_setup = True
+            if name and name in self._carried:
+                self._undescribed.add(name)
         prepared.binds += 1
         if portal:
             self._portals[portal] = prepared
@@ -194,14 +236,25 @@ def _assign(
         statements.pop(name, None)
 
 
-def _is_whole(prepared: Prepared) -> bool:
-    """Whether its text is all here, is what the server got, and would be read the same later."""
-    if prepared.statement.kind == "unknown" or prepared.statement.system_names:
-        return False
-    return _CLOCK.search(prepared.text) is None
+def _may_ask(prepared: Prepared) -> bool:
+    """A FETCH has the columns of whatever cursor has that name when it runs."""
+    return prepared.statement.kind != "fetch"
+
+
+def _is_unsure(prepared: Prepared) -> bool:
+    return (prepared.inferred_types is None or prepared.follows_setup) and _may_ask(prepared)
+
+
+def _learn(prepared: Prepared, tag: int, data: bytes, at: int, end: int) -> None:
+    if tag == PARAMETER_DESCRIPTION:
+        prepared.inferred_types = data[at + HEADER : end]
+    elif prepared.columns is None and _may_ask(prepared):
+        prepared.columns = data[at:end] if tag == ROW_DESCRIPTION else b""
 
 
 def _is_same(one: Prepared, other: Prepared | None) -> bool:
-    if other is None or one.text != other.text or one.description != other.description:
+    if other is None or one.text != other.text or one.inferred_types != other.inferred_types:
+        return False
+    if one.columns is None or one.columns != other.columns:
         return False
     return all(one.parameters.get(name) == other.parameters.get(name) for name in READING)

@@ -197,6 +197,8 @@ class RequestReader:
         elif tag == DESCRIBE:
             request.replies += 1
             request.describes = True
+            name = _name(data, body + 1, _string_end(data, body + 1, end))
+            self._state.prepared.describe(name, end > body and data[body] == _PORTAL)
         elif tag == FUNCTION_CALL:
             self._run_simple(request, _FUNCTION_CALL)
         elif tag == CLOSE and end > body:
@@ -243,7 +245,9 @@ class RequestReader:
     def _bind(
         self, request: Request, portal: bytes, data: bytes, at: int, end: int, message: bytes
     ) -> None:
-        prepared = self._state.prepared.bind(portal, _name(data, at, _string_end(data, at, end)))
+        name, effects = _name(data, at, _string_end(data, at, end)), self.batch.effects
+        follows_setup = effects is not None and (effects.changes_schema or bool(effects.sets))
+        prepared = self._state.prepared.bind(portal, name, follows_setup)
         if message and prepared.statement.setting_parameters:
             names = _setting_names(message, prepared.statement)
             if prepared.sets_bound_names():

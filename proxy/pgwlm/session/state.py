@@ -132,8 +132,7 @@ class SessionState:
 
     def batch_ended(self, batch: Batch, status: int, went_wrong: bool, now: float) -> None:
         effects, client = batch.effects, self.client
-        if went_wrong:
-            self.prepared.undo()
+        self.prepared.undo()
         if batch.simple:
             self.prepared.drop_unnamed()
         if effects is not None:

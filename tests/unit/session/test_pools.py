@@ -73,13 +73,6 @@ def test_a_change_of_mode_applies_to_new_logins_only(start):
         assert client.send(f"INSERT INTO t VALUES ({number})") == "C Z:I"
 
 
-def test_a_prepared_statement_that_has_read_the_clock_stays_on_its_backend(start):
-    world, client = start(pooled(2))
-    world.connect(), world.connect()
-    client.send(parse("SELECT 'Now'::timestamptz", "s"), SYNC)
-    assert [bool(each.pinned_by) for each in world.shared.pools.tenants()] == [True, False, False]
-
-
 def test_a_login_is_refused_when_every_pool_is_down_to_its_last_backend(start):
     world, first = start(pooled(2))
     second, third = world.connect("second"), world.connect("third")

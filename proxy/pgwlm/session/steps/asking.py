@@ -155,6 +155,11 @@ def rolled_back(backend: Backend, statements: bytes) -> Step[Answer]:
     return answer
 
 
+def bounded(backend: Backend, statements: bytes) -> Step[Answer]:
+    """Read-only, brief, and rolled back."""
+    return rolled_back(backend, _BOUNDS + statements)
+
+
 def answer_to(context: Context, batch: Batch, statements: bytes) -> Step[Answer | None]:
     """For queries that the client must be unable to observe. None if they can't be run, or fail.
 
@@ -167,7 +172,7 @@ def answer_to(context: Context, batch: Batch, statements: bytes) -> Step[Answer 
         if not (yield from _may_take_snapshot(context, batch)):
             return None
         context.state.took_snapshot()
-    answer = yield from rolled_back(backend, _BOUNDS + statements)
+    answer = yield from bounded(backend, statements)
     return answer if answer.error is None else None
 
 

@@ -100,7 +100,10 @@ class Eligibility:
             return None
         # This also finds out a statement that is gone, or whose result type has changed.
         answer = yield from guarded(backend, messages.describe_statement(found[0]))
-        return LoneRead(found[1], answer.description) if answer.error is None else None
+        if answer.error is not None:
+            return None
+        context.state.prepared.described(found[0], answer.description, True)
+        return LoneRead(found[1], answer.description)
 
     def _read_settings(self) -> Step[None]:
         """Not by `question`, whose bounds would show among the settings."""

@@ -46,7 +46,8 @@ def _prepare(
             yield from ask(backend, closing + END)
             statements.arrived(name)
             continue
-        parse = closing + messages.parse(name, prepared.server_text(), _types(prepared))
+        types = prepared.inferred_types or prepared.types
+        parse = closing + messages.parse(name, prepared.server_text(), types)
         if backend.status == FAILED_TRANSACTION:  # where only a ROLLBACK or the like can be parsed
             answer = yield from ask(backend, parse + END)
         else:
@@ -54,8 +55,7 @@ def _prepare(
             describe = messages.describe_statement(name)
             answer = yield from rolled_back(backend, reading + parse + describe)
         error = answer.error
-        before, now = _columns(prepared.description or b""), _columns(answer.description)
-        if error is None and (before == now or not (prepared.description and answer.description)):
+        if error is None and _has_same_columns(prepared, answer.description):
             statements.arrived(name)
             continue
         stand_in = messages.parse(name, b"") if name in dropped else b""  # for DEALLOCATE to find
@@ -95,12 +95,6 @@ def _names_used(data: bytes) -> set[bytes]:
     return used
 
 
-def _types(prepared: Prepared) -> bytes:
-    """As the server once inferred them."""
-    description = prepared.description
-    return messages.split(description)[0][HEADER:] if description else prepared.types
-
-
 def _settings_of(prepared: Prepared, current: dict[str, str]) -> bytes:
     then = prepared.parameters
     differing = [name for name in READING if then.get(name) != current.get(name)]
@@ -109,10 +103,15 @@ def _settings_of(prepared: Prepared, current: dict[str, str]) -> bytes:
     )
 
 
-def _columns(description: bytes) -> list[bytes]:
+def _has_same_columns(prepared: Prepared, description: bytes) -> bool:
+    if prepared.columns is None or not description:
+        return True
+    return _columns(prepared.columns) == _columns(b"".join(messages.split(description)[1:]))
+
+
+def _columns(row: bytes) -> list[bytes]:
     """The name, type and modifier of each. Which table it comes from may change."""
-    parts = messages.split(description)
-    row, columns, at = parts[1] if len(parts) > 1 else b"", [], HEADER + 2
+    columns, at = [], HEADER + 2
     while at < len(row):
         end = row.index(0, at) + 1
         columns.append(row[at:end] + row[end + 6 : end + 16])

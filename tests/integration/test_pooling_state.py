@@ -1,0 +1,120 @@
+"""Statements and settings that depend on the transaction or the role that they were made under."""
+
+import pytest
+
+from tests.harness import wait_until, wire
+from tests.integration.test_pooling import BOTH, pinned, pool, value
+
+TENANTS = """CREATE SCHEMA a; CREATE SCHEMA b; CREATE SCHEMA c;
+    CREATE TABLE a.orders AS SELECT 1 AS id, 7 AS v;
+    CREATE TABLE b.orders AS SELECT 1::int8 AS id, 8 AS v;
+    CREATE TABLE c.orders AS SELECT 1 AS id, 9::float4 AS v;
+    GRANT USAGE ON SCHEMA a, b, c TO PUBLIC;
+    GRANT ALL ON a.orders, b.orders, c.orders TO PUBLIC"""
+PARSE = wire.parse("SELECT v FROM orders WHERE id = $1", "s")
+BIND = wire.bind([b"\0\0\0\1"], "s", formats=[1])
+RUN = wire.execute() + wire.SYNC
+
+
+def as_direct(db, p, script):
+    """Another client takes the only backend after each of the script's transactions."""
+    direct, moved, other = db.wire(), p.wire(), p.wire()
+    for transaction in script:
+        for step in transaction:
+            data = wire.query(step) if isinstance(step, str) else step
+            want, got = direct.exchange(data), moved.exchange(data)
+            assert (got.rows, got.sqlstate) == (want.rows, want.sqlstate), step
+        assert value(other, "SELECT 1") == "1"
+
+
+@pytest.mark.parametrize(
+    "first",
+    [PARSE + wire.describe("S", "s") + BIND + RUN, PARSE + BIND + wire.describe() + RUN],
+    ids=["statement", "portal"],
+)
+@pytest.mark.parametrize(
+    "setups",
+    [
+        [f"SET LOCAL search_path = {schema}" for schema in "abca"],
+        [f"CREATE TEMP TABLE orders ON COMMIT DROP AS TABLE {schema}.orders" for schema in "abca"],
+    ],
+    ids=["search_path", "temporary"],
+)
+def test_a_statement_on_a_table_of_its_transaction_moves_with_its_types(db, proxy, first, setups):
+    db.execute(TENANTS)
+    runs = [first, *[BIND + RUN] * 3]
+    script = [["BEGIN", setup, run, "COMMIT"] for setup, run in zip(setups, runs, strict=True)]
+    script += [[BIND + RUN], ["DEALLOCATE s"], [BIND + RUN]]
+    as_direct(db, proxy(pool("transaction", 1)), script)
+
+
+def test_a_statement_that_nobody_could_describe_moves(db, proxy):
+    db.execute(TENANTS)
+    script = [
+        ["BEGIN", "SET LOCAL search_path = a", PARSE + wire.SYNC, "COMMIT"],
+        ["BEGIN", "SET LOCAL search_path = b", BIND + wire.describe() + RUN, "COMMIT"],
+        ["BEGIN", "SET LOCAL search_path = c", BIND + RUN, "COMMIT"],
+    ]
+    as_direct(db, proxy(pool("transaction", 1)), script)
+
+
+def test_a_fetch_that_outlives_its_cursor_moves(db, proxy):
+    fetch = wire.bind((), "f") + wire.describe() + RUN
+    runs = {"1": wire.parse("FETCH k", "f") + fetch, "'a'": fetch}
+    script = [
+        ["BEGIN", f"DECLARE k CURSOR FOR SELECT {what}", run, "END"] for what, run in runs.items()
+    ]
+    as_direct(db, proxy(pool("transaction", 1)), script)
+
+
+def test_a_statement_that_needs_a_set_of_its_own_batch_pins_its_client(db, proxy):
+    db.execute(TENANTS)
+    p = proxy(pool("transaction", 2))
+    owner, *others = (p.wire() for _ in range(3))
+    setup = wire.parse("SELECT set_config('search_path', 'a', true)") + wire.bind() + wire.execute()
+    for parse in (PARSE + wire.describe("S", "s"), b""):
+        assert owner.exchange(setup, parse, BIND, RUN).rows == [("a",), ("7",)]
+        wait_until(lambda: pinned(p) == 1)
+        assert [value(each, "SELECT 1") for each in others] == ["1", "1"]
+    owner.exchange(wire.close("S", "s"), wire.SYNC)
+    wait_until(lambda: pinned(p) == 0)
+
+
+@BOTH
+def test_a_word_of_the_clock_in_a_statement_pins_nobody(db, proxy, mode):
+    run = wire.bind((), "s") + RUN
+    as_direct(db, proxy(pool(mode, 1)), [[wire.parse("SELECT 'today'", "s") + run], [run]])
+
+
+@pytest.mark.parametrize(
+    ("mode", "sql"),
+    [
+        ("auto", "SET ROLE mighty; SET session_replication_role = replica"),
+        ("transaction", "SET ROLE mighty; SET session_replication_role = replica; RESET ROLE"),
+        ("transaction", "SELECT bulk()"),
+    ],
+)
+def test_a_setting_made_with_borrowed_rights_pins_its_client_while_it_lasts(db, proxy, mode, sql):
+    db.role("borrower", "mighty")
+    db.execute("""ALTER ROLE mighty SUPERUSER; CREATE FUNCTION bulk() RETURNS text SECURITY DEFINER
+        RETURN set_config('session_replication_role', 'replica', false)""")
+    p = proxy(pool(mode, 2))
+    owner, *others = (p.wire("borrower") for _ in range(4))
+    show = "SHOW session_replication_role"
+    for end in (lambda: owner.query("RESET ALL"), owner.close):
+        assert owner.query(sql).error is None
+        wait_until(lambda: pinned(p) == 1)
+        assert [value(each, show) for each in [*others, owner]] == ["origin"] * 3 + ["replica"]
+        end()
+        wait_until(lambda: pinned(p) == 0)
+        assert [value(each, show) for each in others] == ["origin"] * 3
+
+
+def test_a_setting_that_the_login_may_make_itself_moves(db, proxy):
+    db.role("loader")
+    db.execute("ALTER ROLE loader SUPERUSER")
+    p = proxy(pool("auto", 1))
+    first, second = p.wire("loader"), p.wire("loader")
+    first.query("SET session_replication_role = replica")
+    shown = [value(each, "SHOW session_replication_role") for each in (second, first)]
+    assert shown == ["origin", "replica"]
