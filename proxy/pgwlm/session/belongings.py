@@ -366,5 +366,4 @@ class Belongings:
 
 
 def _only_prepares(request: Request) -> bool:
-    whole = request.batch.closed and request.size < _MAX_UNJUDGED_BYTES
-    return whole and not (request.runs or request.batch.simple)
+    return request.size < _MAX_UNJUDGED_BYTES and not (request.runs or request.batch.simple)

@@ -66,6 +66,11 @@ GAVE_UP: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "its client gave up waiti
 _REPLICA_LOST: Final = Verdict(
     FAILED, "40001", "the replica that was running the statement was lost", "", "Run it again."
 )
+_COPY_FAIL: Final = messages.message(b"f", b"its client has left\0")
+_MAX_PADDING: Final = 16 << 20
+_LULL_SECONDS: Final = 0.05  # a Bind usually follows the answer to its Parse within this
+_UNHEARD_BYTES: Final = 64 << 10  # of rows for a client that has gone, between two pauses
+_UNHEARD_PAUSE: Final = 0.01
 
 
 class Refusal:
@@ -94,6 +99,7 @@ class Gate(Listener):
         self._step: Step[None] | None = None
         self._refusal: Refusal | None = None
         self._detour: Detour | None = None
+        self._unheard = 0  # the size of the result at the last pause
         self._shown = shown_priority.ShownPriority(context)
         self._sent_at = self._answered_at = self._synced_at = context.clock()
 
@@ -141,18 +147,33 @@ class Gate(Listener):
             if reader.inbox.size():
                 request = self._request = reader.read(backend.outstanding > 0)
             if request is None:
-                if self._tenancy.is_shared() and not reader.batch.started:
-                    self._step = self._tenancy.rest(False)
+                if self._tenancy.is_shared():
+                    self._step = (
+                        self._lull() if backend.state == OPEN else self._tenancy.rest(False)
+                    )
                     if self._step is not None:
                         return True
                 self.starved = not (backend.outstanding or reader.inbox.rest)
                 return reader.inbox.rest > 0
         return self._admit(request)
 
+    def _lull(self) -> Step[None] | None:
+        """A client may idle after Parse, Describe and Flush. Only a Sync frees its backend."""
+        if not self.backend.can_ask() or self.reader.inbox.rest:
+            return None
+        unnamed = self._context.state.prepared.carried(b"")
+        if unnamed and (unnamed.statement.kind == "unknown" or unnamed.statement.system_names):
+            return None  # its Bind is still to come, and no other backend could be sent its text
+        left = self._answered_at + _LULL_SECONDS - self._context.clock()
+        if left <= 0:
+            return _sync(self.backend)
+        self._context.waker.within(max(left, 0.001))
+        return None
+
     def stop_idle_timers(self) -> None:
-        """The server takes a client that the proxy holds up for an idle one."""
+        """The server takes a client that the proxy holds up, or has synced for, for an idle one."""
         attempt = self.attempt
-        if self._context.backend.is_busy() or (attempt is None and self._request is None):
+        if self._context.backend.is_busy() or not self.reader.batch.started:
             return
         # Timers that have only just begun can wait: most waits in a busy queue end sooner.
         queued = attempt is not None and attempt.state == QUEUED
@@ -345,6 +366,17 @@ class Gate(Listener):
         dropping = self._refusal is not None and self._refusal.told
         self.backend.set_reading(dropping or self._context.frontend.full_since == NEVER)
 
+    def pace(self) -> None:
+        """Nothing holds back the rows of a client that has gone, and a flood of them would slow
+        every other session, and the cancel that is to end it."""
+        attempt, context = self.attempt, self._context
+        size = 0 if attempt is None or not context.frontend.gone else attempt.query.run.bytes
+        if size > self._unheard + _UNHEARD_BYTES:
+            self._unheard = size
+            self.backend.set_reading(False)
+            context.waker.link.call_later(_UNHEARD_PAUSE, self.regulate)
+        self._unheard = min(self._unheard, size)
+
     # Stopping.
 
     def refuse(self, verdict: Verdict) -> None:
@@ -375,13 +407,49 @@ class Gate(Listener):
 
     def abandon(self, verdict: Verdict) -> None:
         """Nothing more of the client's is to run, and what runs is to stop."""
-        self.reader.stop()
         if self._tenancy.is_shared():  # others need the backend
+            self._stop_reading()
             self.stop(verdict, self._context.manager.settings.cancel_grace)
             return
+        self.reader.stop()
         if self.backend.is_busy():
             self.backend.shut()  # so that the server stops even a statement that traps cancels
         self.stop(verdict)
+
+    def is_cut_short(self) -> bool:
+        """Whether the server has had the start of a message, and not its end."""
+        reader = self.reader
+        return reader.inbox.rest > 0 and not reader.rest_is_dropped and self._request is None
+
+    def fail_unfinished(self) -> bool:
+        """The client will send no more. Undo what it left open, as closing the backend would.
+
+        Returns whether there was anything. It takes a call each for a message, a COPY and a batch.
+        """
+        backend, batch = self.backend, self.reader.batch
+        if self.is_cut_short():
+            self._stop_reading()
+        elif backend.state == COPY_IN:
+            self._stop_reading()
+            backend.end_copy()
+            backend.send_more(_COPY_FAIL, True)
+        elif backend.state == OPEN and batch.started and not (batch.closed or backend.is_busy()):
+            self._stop_reading()
+            self._context.frontend.close()
+            self.reader.close_batch()
+            self.refuse(NOT_WANTED)
+        else:
+            return False
+        return True
+
+    def _stop_reading(self) -> None:
+        """Padding can't make a message commit: 0xFF ends no string, and is no format code."""
+        rest = self.reader.inbox.rest if self.is_cut_short() else 0
+        self.reader.stop()
+        if rest > _MAX_PADDING:
+            self.backend.shut()
+        elif rest:
+            self.backend.send_more(b"\xff" * rest, True)
 
     def cancel(self, done: Callable[[], None]) -> None:
         """At the client's own request."""
@@ -504,10 +572,10 @@ class Gate(Listener):
         return True
 
     def drained(self) -> None:
-        attempt = self.attempt
+        attempt, self._answered_at = self.attempt, self._context.clock()
         if attempt is not None and attempt.is_forwarded():
             self._let_go(False)
-            attempt.set_down(True, self._context.clock())
+            attempt.set_down(True, self._answered_at)
 
     def ready(self, end: int) -> bool:
         attempt, backend = self.attempt, self.backend
@@ -631,6 +699,10 @@ class Gate(Listener):
         self._step = self._tenancy.batch_ended(batch, now)
         if batch.effects is not None and batch.effects.signals:
             self._step = self._preflight.signals.follow_up(self._sent_at)
+
+
+def _sync(backend: Backend) -> Step[None]:
+    yield from ask(backend, SYNC_MESSAGE)
 
 
 def _may_be_work(request: Request, backend: Backend) -> bool:

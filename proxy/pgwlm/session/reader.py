@@ -59,6 +59,10 @@ class RequestReader:
         """Its Sync reached the server during a COPY, which ignores it."""
         self.batch.closed = False
 
+    def close_batch(self) -> None:
+        """Its Sync will never come."""
+        self.batch.closed = True
+
     def stop(self) -> None:
         self.terminated = True
         self.inbox = Inbox()
@@ -94,6 +98,9 @@ class RequestReader:
                 at += inbox.message_size(at)
             if at > inbox.at:
                 return inbox.take(at), False
+            if data[at] == TERMINATE:  # it would end the backend, which others may need
+                self.stop()
+                break
             size = inbox.message_size(at)
             message = inbox.take(at + size)
             # The server would ignore these, unless an error has just ended the COPY: then a Sync

@@ -244,8 +244,9 @@ class Session(Owner):
         if self.ended:
             return
         if gate.starved and (frontend.at_eof or gate.reader.terminated):
-            is_cut_short = gate.reader.inbox.rest > 0 and not gate.reader.rest_is_dropped
-            if gate.backend.is_busy() or is_cut_short:
+            if self._tenancy.is_shared() and gate.fail_unfinished():
+                self._waker.soon()
+            elif gate.backend.is_busy() or gate.is_cut_short():
                 gate.backend.shut()  # it waits for the rest, and keeps its slot until it closes
             elif self._tenancy.is_shared() and not self._has_handed_back:
                 self._has_handed_back = True
@@ -259,6 +260,7 @@ class Session(Owner):
         gate.stop_idle_timers()
         frontend.regulate(gate.reader.inbox.size(), gate.backend.writable)
         if frontend.at_eof or not frontend.reading:
+            gate.pace()
             step = self._departure or departure.watch(self._context, gate)
             self._departure = step if self._waker.resume(step) else None
 

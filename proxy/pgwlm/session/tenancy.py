@@ -191,10 +191,11 @@ class Tenancy(Tenant):
         if connection is None or pool is None or self._resting:
             return
         is_needed = len(pool.tenants) > len(pool.connections)
-        if is_needed and self._backend.state != backends.OPEN:  # only closing undoes half a batch
+        backend = self._backend
+        if is_needed and backend.state == backends.IDLE and backend.is_between_statements():
             yield from belongings.discard()
             is_fit = belongings.is_known() and not belongings.pinned_by()
-            self._resting = is_fit and self._backend.status == IDLE
+            self._resting = is_fit and backend.status == IDLE
             connection.contents.define(belongings.names_after(None))
 
     def leave(self) -> None:

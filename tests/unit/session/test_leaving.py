@@ -62,6 +62,18 @@ def test_a_read_runs_on_if_the_catalog_cannot_vouch_for_it_or_pgwlm_only_observe
     assert client.backend.running == "SELECT slow FROM t"
 
 
+def test_rows_that_nobody_takes_are_read_with_pauses(start):
+    world, client = start()
+    client.send(SLOW_INSERT)
+    client.leave()
+    client.session.client_closed()
+    for _ in range(2):
+        client.socket.receive(wire.message("D", bytes(100_000)))
+        assert not client.socket.reading
+        world.wait(0.02, tick=0.01)
+        assert client.socket.reading
+
+
 def test_a_write_sent_just_before_leaving_goes_to_the_front(start):
     world, client = start()
     world.occupy()
