@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from ssl import SSLError
 
 from pgwlm.relay import descriptors, own_connections
@@ -143,6 +144,7 @@ class Backend:
         while True:
             tag, body = await self._read()
             if tag == b"Z":
+                self.parameters = _one_copy(tuple(self.parameters.items()))
                 return  # not in the greeting: a session sends its own once it has let the client in
             self._note(tag, body)
 
@@ -150,7 +152,7 @@ class Backend:
         self._greeting += message(tag, body)
         if tag == b"S":
             name, _, value = body.decode(errors="replace").partition("\0")
-            self.parameters[name] = value.rstrip("\0")
+            self.parameters = {**self.parameters, name: value.rstrip("\0")}
         elif tag == b"K" and len(body) > 4:
             self.pid = int32_at(body, 0)
             self.key = CancelRequest(self.pid, body[4:])
@@ -170,6 +172,12 @@ class Backend:
             self.upstream.findings.gives_real_pids = self.pid == key.pid
             given, real = (message(b"K", pid.to_bytes(4) + key.key) for pid in (key.pid, self.pid))
             self._greeting = self._greeting.replace(given, real)
+
+
+@lru_cache(maxsize=256)
+def _one_copy(parameters: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    """Like logins share theirs, which saves memory and a comparison at each change of backend."""
+    return dict(parameters)
 
 
 Authenticate = Callable[[Backend, bytes], Awaitable[None]]

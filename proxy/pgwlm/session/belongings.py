@@ -260,7 +260,7 @@ class Belongings:
     def catch_up(self, contents: Contents) -> None:
         """After `restore`. The server reports a reload or a promotion once, to whoever is there."""
         state = self._context.state
-        if contents.parameters != state.parameters:
+        if contents.parameters is not state.parameters and contents.parameters != state.parameters:
             for name, value in contents.parameters.items():
                 if value != state.parameters.get(name):
                     body = f"{name}\0{value}\0".encode(state.encoding, "replace")
