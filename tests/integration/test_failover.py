@@ -275,6 +275,20 @@ def test_a_reload_tries_a_changed_upstream_out(db, proxy, tcp_relay):
     stranded.wait_ready()
 
 
+def test_a_reload_follows_the_hosts_of_a_service_file(new_db, new_replica, proxy, tmp_path):
+    db, services = new_db(), tmp_path / "services"
+    standby = new_replica(db)
+    listing = f"[prod]\nhost=127.0.0.1,127.0.0.1\nport={db.port},{{}}\n"
+    services.write_text(listing.format(db.port))
+    url = f"postgresql://{CONTROL_ROLE}:{PASSWORD}@/test?service=prod"
+    p = proxy("", "--upstream", url, db=db, env={"PGSERVICEFILE": str(services)})
+    services.write_text(listing.format(standby.port))
+    assert p.reload("")
+    db.cluster.stop()
+    standby.sql("SELECT pg_promote()")
+    wait_until(lambda: port_reached(p) == standby.port)
+
+
 def test_a_slow_password_command_is_no_silence_of_the_host(db, proxy, tcp_relay):
     first, second = tcp_relay(db.port), tcp_relay(db.port)
     flag, url = upstream(first.port, second.port)

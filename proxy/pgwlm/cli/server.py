@@ -238,7 +238,7 @@ class Server:
             policy = new.policy
             hosts = await asyncio.to_thread(Failover, new.settings.upstream)
             await asyncio.to_thread(prepare, hosts.narrow(new.settings))
-            if hosts.url != failover.url:
+            if hosts.resolved != failover.resolved:
                 await hosts.start(failover.place, failover.lineage)
                 failover = hosts
             else:

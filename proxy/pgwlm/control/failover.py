@@ -122,7 +122,7 @@ class Failover:
             ]
         except ConfigError as error:
             raise ConfigError(f"upstream: {error}") from None
-        self.url = url
+        self.resolved = url, found  # a service file can change what the URL says
         self._target = found[0]["target_session_attrs"]
         self._chosen = self._hosts[0]
         self.rivals: list[str] = []  # a warning for each other primary of the same cluster
@@ -159,7 +159,7 @@ class Failover:
         return replace(settings, upstream=self._chosen.url)
 
     def renew(self, fresh: "Failover") -> None:
-        """Takes over the certificates of one that has just been made from the same URL."""
+        """Takes over the certificates of one that has just been made from the same hosts."""
         upstreams = {host.url: host.upstream for host in fresh._hosts}
         for host in self._hosts:
             host.upstream = upstreams.get(host.url, host.upstream)
