@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from pgwlm.cli.sandbox.host import clean_environment
-from tests.harness import background, wait_until, wire
+from tests.harness import CONTROL_ROLE, background, wait_until, wire
 from tests.harness.policy import rule
 from tests.harness.programs import run
 from tests.harness.wire import COPY_DONE, FLUSH, SYNC, extended, query
@@ -332,3 +332,16 @@ def test_an_abort_spares_a_commit_that_waits_for_its_standby(new_db, proxy):
     assert client.read_until().tags == "CZ"  # a cancel would have drawn a warning
     assert db.value("SELECT count(*) FROM t") == 1
     p.wait_for_log("came too late")
+
+
+@pytest.mark.parametrize("sql", [INSERT, f"BEGIN; {INSERT}; COMMIT; SELECT 1"])
+def test_a_commit_that_its_standby_never_confirmed_is_not_reported_as_done(new_db, proxy, sql):
+    db = new_db({"synchronous_standby_names": "absent", "synchronous_commit": "local"})
+    db.execute(f"CREATE TABLE t (n int); REVOKE pg_monitor FROM {CONTROL_ROLE}")  # it can't see why
+    p = proxy(ONE_SLOT + rule("slow", "abort", "query_execution_time > 200ms"), db=db)
+    client = p.wire(synchronous_commit="on")
+    client.send(query(sql))
+    reply = client.read_until("E")
+    assert (reply.sqlstate, reply.tags.count("C")) == ("57P01", 2 * ("BEGIN" in sql))
+    assert "may not have been replicated" in reply.error["M"]
+    assert p.wire().query("SELECT count(*) FROM t").rows == [("1",)]

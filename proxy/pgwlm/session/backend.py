@@ -221,10 +221,16 @@ class Backend(Reader):
             self.canceller.desist()
 
     def read_rows(self, data: bytes, at: int) -> int:
-        return self.listener.rows(data, at)
+        return at if self.state == CLOSED else self.listener.rows(data, at)
 
     def read(self, tag: int, data: bytes, at: int, end: int) -> bool:
+        if tag == NOTICE:
+            self.canceller.note_notice(data, at, end)
+            if self.canceller.left_commit_unconfirmed:
+                self.close(False)
         state = self.state
+        if state == CLOSED:
+            return False
         if tag == READY_FOR_QUERY:
             self._ready(data[at + HEADER])
             return state != ASKING and self.listener.ready(end)

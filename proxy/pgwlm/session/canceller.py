@@ -17,12 +17,14 @@ _FIRST_REPEAT: Final = 0.02
 _LAST_REPEAT: Final = 0.5
 _TERMINATE_WAIT: Final = 1.0
 _BY_REQUEST: Final = b"canceling statement due to user request"
+_STANDBY_WAIT: Final = b"SyncRepWaitForLSN"  # the routine, which is the same in any language
 
 
 class Canceller:
     def __init__(self, socket: ServerSocket | None, waker: Waker) -> None:
         self.in_flight = 0  # the fence is up while this isn't 0
         self.terminating = False
+        self.left_commit_unconfirmed = False  # so the client must not hear that it succeeded
         self._socket = socket  # None while the client has no backend, and so nothing to cancel
         self._waker = waker
         self._insisting = False
@@ -62,6 +64,11 @@ class Canceller:
             fields = error_fields(data[at + HEADER : end])
             if fields.get("C") == QUERY_CANCELED.encode() and fields.get("M") == _BY_REQUEST:
                 self._socket.cancel_landed()
+
+    def note_notice(self, data: bytes, at: int, end: int) -> None:
+        """A cancel turns a commit's wait for a synchronous standby into success, with a warning."""
+        if self._insisting and error_fields(data[at + HEADER : end]).get("R") == _STANDBY_WAIT:
+            self.left_commit_unconfirmed = True
 
     def _try(self, round_: int, pause: float) -> None:
         if round_ != self._round or self._socket is None:

@@ -46,6 +46,11 @@ _SHUTDOWN_CANCEL: Final = Verdict(
     CANCELLED, QUERY_CANCELED, "canceling statement because pgwlm is shutting down"
 )
 
+_UNCONFIRMED: Final = (
+    "terminating connection because its commit was cancelled while it waited for a synchronous"
+    " standby: it is committed on this server, but may not have been replicated"
+)
+
 
 class Session(Owner):
     def __init__(
@@ -276,10 +281,13 @@ class Session(Owner):
 
     def _why_terminated(self) -> Verdict | None:
         attempt = self._gate.attempt
-        if self.ended or not self._backend.canceller.terminating:
+        canceller = self._backend.canceller
+        if self.ended or not (canceller.terminating or canceller.left_commit_unconfirmed):
             return None
         cause = _SHUTDOWN_CANCEL if attempt is None or attempt.verdict is None else attempt.verdict
         message = "terminating connection because its statement did not stop when it was cancelled"
+        if canceller.left_commit_unconfirmed:
+            message = _UNCONFIRMED
         log.warning("backend %d: %s. %s", self.client.pid, message, cause.message)
         return Verdict(cause.outcome, ADMIN_SHUTDOWN, message, cause.message)
 
