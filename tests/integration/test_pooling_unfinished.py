@@ -42,11 +42,12 @@ def test_asyncpg_clients_that_prepare_and_idle_leave_room_for_more(proxy):
     asyncio.run(work(proxy(pool("transaction", 2)).url()))
 
 
-def test_an_unnamed_statement_too_long_to_carry_keeps_its_backend_until_it_is_bound(proxy):
+@pytest.mark.parametrize("ending", [wire.FLUSH, wire.SYNC])
+def test_an_unnamed_statement_too_long_to_carry_keeps_its_backend(proxy, ending):
     p = proxy(pool("transaction", 1, seconds=1))
     client, other = p.wire(), p.wire()
-    client.send(wire.parse(f"SELECT 1 {' ' * LONG} + 1"), wire.FLUSH)
-    client.read_until("1")
+    client.send(wire.parse(f"SELECT 1 {' ' * LONG} + 1"), ending)
+    client.read_until("Z" if ending == wire.SYNC else "1")
     other.send(wire.query("SELECT 1"))
     assert other.read_until("ZE").sqlstate == "53300"
     assert client.exchange(wire.bind(), wire.execute(), wire.SYNC).rows == [("2",)]

@@ -13,6 +13,8 @@ from pgwlm.wlm.query import DISCONNECTED, Verdict
 
 MAX_WAIT: Final = 60.0  # for a statement whose client did not stay for the answer
 MAX_UNREAD: Final = 1 << 20  # the server itself fails a statement whose rows it can't deliver
+_PACED_BYTES: Final = 64 << 10  # of rows for a client that has gone, between two pauses
+_PAUSE: Final = 0.01
 
 _NO_SLOT: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "it got no slot within a minute")
 
@@ -23,13 +25,24 @@ def watch(context: Context, gate: Gate) -> Step[None]:
     while frontend.at_eof or not frontend.reading:
         attempt = gate.attempt
         if attempt is not None and frontend.at_eof:
-            yield from _see_out(context, gate, attempt)
+            yield from _paced(context, gate, attempt, _see_out(context, gate, attempt))
         elif attempt is not None and not attempt.is_forwarded():
             if not frontend.look_for_end() and context.clock() > attempt.began_at + PATIENCE:
                 frontend.look()
             yield RESET_SECONDS
         else:
             yield EVENT
+
+
+def _paced(context: Context, gate: Gate, attempt: Attempt, step: Step[None]) -> Step[None]:
+    """Nobody reads its rows, and a flood of them would slow every session, and its own cancel."""
+    paused_at = 0
+    for seconds in step:
+        if context.frontend.gone and attempt.query.run.bytes > paused_at + _PACED_BYTES:
+            paused_at = attempt.query.run.bytes
+            gate.backend.set_reading(False)
+            context.waker.link.call_later(_PAUSE, gate.regulate)
+        yield seconds
 
 
 def _see_out(context: Context, gate: Gate, attempt: Attempt) -> Step[None]:

@@ -69,8 +69,6 @@ _REPLICA_LOST: Final = Verdict(
 _COPY_FAIL: Final = messages.message(b"f", b"its client has left\0")
 _MAX_PADDING: Final = 16 << 20
 _LULL_SECONDS: Final = 0.05  # a Bind usually follows the answer to its Parse within this
-_UNHEARD_BYTES: Final = 64 << 10  # of rows for a client that has gone, between two pauses
-_UNHEARD_PAUSE: Final = 0.01
 
 
 class Refusal:
@@ -99,7 +97,6 @@ class Gate(Listener):
         self._step: Step[None] | None = None
         self._refusal: Refusal | None = None
         self._detour: Detour | None = None
-        self._unheard = 0  # the size of the result at the last pause
         self._shown = shown_priority.ShownPriority(context)
         self._sent_at = self._answered_at = self._synced_at = context.clock()
 
@@ -161,9 +158,6 @@ class Gate(Listener):
         """A client may idle after Parse, Describe and Flush. Only a Sync frees its backend."""
         if not self.backend.can_ask() or self.reader.inbox.rest:
             return None
-        unnamed = self._context.state.prepared.carried(b"")
-        if unnamed and (unnamed.statement.kind == "unknown" or unnamed.statement.system_names):
-            return None  # its Bind is still to come, and no other backend could be sent its text
         left = self._answered_at + _LULL_SECONDS - self._context.clock()
         if left <= 0:
             return _sync(self.backend)
@@ -365,17 +359,6 @@ class Gate(Listener):
         """Read replies no faster than the client takes them, unless they are being dropped."""
         dropping = self._refusal is not None and self._refusal.told
         self.backend.set_reading(dropping or self._context.frontend.full_since == NEVER)
-
-    def pace(self) -> None:
-        """Nothing holds back the rows of a client that has gone, and a flood of them would slow
-        every other session, and the cancel that is to end it."""
-        attempt, context = self.attempt, self._context
-        size = 0 if attempt is None or not context.frontend.gone else attempt.query.run.bytes
-        if size > self._unheard + _UNHEARD_BYTES:
-            self._unheard = size
-            self.backend.set_reading(False)
-            context.waker.link.call_later(_UNHEARD_PAUSE, self.regulate)
-        self._unheard = min(self._unheard, size)
 
     # Stopping.
 

@@ -146,9 +146,7 @@ class PreparedStatements:
 
     def unportable(self) -> str:
         """Why another backend could not be given the same statements."""
-        if self._doubt is _UNPORTABLE and all(
-            each.is_portable for name, each in self._carried.items() if name
-        ):
+        if self._doubt is _UNPORTABLE and all(each.is_portable for each in self._carried.values()):
             self._doubt = ""
         return self._doubt
 
@@ -183,10 +181,11 @@ class PreparedStatements:
             self.missing.discard(name)
         if name and prepared is not None:
             self._undescribed.add(name)
-            if prepared.statement.kind == "unknown" or prepared.statement.system_names:
-                self._cannot_move(prepared)  # its text is not all here, or not what the server got
         elif name:
             self._undescribed.discard(name)
+        known = None if prepared is None else prepared.statement
+        if prepared and known and (known.kind == "unknown" or known.system_names):
+            self._cannot_move(prepared)  # its text is not all here, or not what the server got
 
     # Portals.
 

@@ -265,7 +265,6 @@ class Session(Owner):
         gate.stop_idle_timers()
         frontend.regulate(gate.reader.inbox.size(), gate.backend.writable)
         if frontend.at_eof or not frontend.reading:
-            gate.pace()
             step = self._departure or departure.watch(self._context, gate)
             self._departure = step if self._waker.resume(step) else None
 
