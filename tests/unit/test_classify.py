@@ -290,6 +290,11 @@ def test_fingerprints_tell_shapes_apart_and_nothing_else():
         [f"select a from t where b in ({', '.join(['7'] * n)})" for n in (1, 2, 9, 10, 10_000)],
         [f"select a from t where b in ({', '.join(['$1::date'] * n)})" for n in (1, 3)],
         ["insert into t values (1, f('a'))", "insert into t values (null, f('b')), (-3, f('c'))"],
+        ["do $$begin perform f(1); end$$", "DO $b$ BEGIN PERFORM f('x'); END $b$"],
+        ["do 'begin perform g(1); end'", "do 'begin perform g(''x''); end'"],
+        ["do 'begin perform h(1); end'"],
+        ["begin; do language plpgsql $$begin delete from t1; end$$"],
+        ["begin; do language plpgsql $$begin delete from t2; end$$"],
     ]
     prints = [{of(sql).fingerprint for sql in group} for group in groups]
     assert [len(each) for each in prints] == [1] * len(groups)

@@ -4,7 +4,7 @@ from typing import Final
 
 from pgwlm.sql import last_query
 from pgwlm.sql.command import Command, runs_its_calls
-from pgwlm.sql.fingerprint import fingerprint, has_clock_constant
+from pgwlm.sql.fingerprint import block_at, fingerprint, has_clock_constant
 from pgwlm.sql.lexer import Tokens
 from pgwlm.sql.light import is_light
 from pgwlm.sql.ocient_ddl import PROCEDURE, is_definition
@@ -81,7 +81,7 @@ class Analysis:
 
     def _analyse(self, ranges: list[tuple[int, int]]) -> None:
         tokens, statement, settings = self._tokens, self.statement, self._settings
-        self.reads_constants = bool(statement.using)
+        self.reads_constants = bool(statement.using) or block_at(tokens) >= 0
         statement.count = len(ranges)
         statement.light = True
         for start, end in ranges:

@@ -46,10 +46,28 @@ def _is_continued(string: str) -> bool:
 
 def fingerprint(tokens: Tokens, uses_clock: bool) -> int:
     """`uses_clock` counts because what the catalog says of a read is remembered by fingerprint."""
-    shape = "\0".join(_shape(tokens.words)).strip("\0;")
+    shape = "\0".join(_shape(tokens.words + _block_words(tokens))).strip("\0;")
     marks = ("clock" if uses_clock else "") + ("cut" if tokens.unread else "")
     digest = blake2b(shape.encode("latin-1"), digest_size=8, person=marks.encode()).digest()
     return int.from_bytes(digest, "big") >> 1
+
+
+def block_at(tokens: Tokens) -> int:
+    """Where the code of the first DO block is, or -1."""
+    words = tokens.words
+    for at, word in enumerate(words if "do" in words else []):
+        if word == "do" and tokens.word(at - 1) in ("", ";"):
+            code = at + (3 if tokens.word(at + 1) == "language" else 1)
+            return code if tokens.word(code) == STRING else -1
+    return -1
+
+
+def _block_words(tokens: Tokens) -> list[str]:
+    """That code is a string, but one block has nothing in common with another."""
+    at = block_at(tokens)
+    if at < 0:
+        return []
+    return Tokens(tokens.string(at, _MAX_SEARCHED).encode("latin-1"), tokens.dialect).words
 
 
 def _shape(words: list[str]) -> list[str]:

@@ -157,13 +157,13 @@ class Tokens:
     def spelling(self, index: int) -> str:
         return self.source[self.starts[index] : self.ends[index]]
 
-    def string(self, index: int) -> str:
+    def string(self, index: int, most: int = 1024) -> str:
         """The start of a STRING's value. Escapes that give a character by number stay undecoded."""
         text = self.spelling(index)
         if text.startswith("$"):
             size = text.index("$", 1) + 1
-            return text[size:-size][:1024]
-        body = text[text.index("'") + 1 : -1][:1024]
+            return text[size:-size][:most]
+        body = text[text.index("'") + 1 : -1][:most]
         if text[0] in "eE" or self.dialect & BACKSLASH_ESCAPES:
             return _ESCAPE.sub(_unescape, body)
         return _PLAIN_ESCAPE.sub(r"\1", body)
