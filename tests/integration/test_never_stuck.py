@@ -44,6 +44,18 @@ def test_a_migration_whose_lock_is_held_on_a_second_connection(proxy, gate, row)
     assert [run.result(20).rowcount for run in rivals] == [1] * 8
 
 
+def test_a_cursor_whose_buffer_pin_holds_up_a_vacuum(db, proxy):
+    p = proxy(TWO_SLOTS.replace("2", "1"), env=BY_DEFAULT)
+    export = p.connect()
+    export.execute("CREATE TABLE t AS SELECT generate_series(1, 100) n")
+    export.execute("BEGIN; DECLARE c CURSOR FOR TABLE t")
+    export.execute("FETCH c")
+    vacuum = background(p.connect().execute, "VACUUM FREEZE t")
+    wait_until(lambda: db.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'BufferPin'"))
+    assert background(export.execute, "FETCH ALL c").result(20).rowcount == 99
+    vacuum.result(20)
+
+
 @pytest.mark.parametrize("policy", ["", TWO_SLOTS], ids=["automatic", "manual"])
 @pytest.mark.parametrize(
     ("taking", "wanting", "giving"),

@@ -30,7 +30,7 @@ class Doing(IntEnum):
     CONTENDING = 3  # for a lightweight lock, or for other I/O
     BLOCKED = 4
     HIDDEN = 5  # from a role without pg_monitor
-    CALLING = 6  # waiting in an extension, as for another server's answer
+    CALLING = 6  # waiting for someone who can't be named: in an extension, or for a buffer pin
 
 
 RUNNABLE: Final = frozenset({Doing.COMPUTING, Doing.READING, Doing.CONTENDING})

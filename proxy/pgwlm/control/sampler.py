@@ -41,7 +41,7 @@ _ACTIVITY: Final = f"""
            CASE WHEN backend_type IS NULL THEN {Doing.HIDDEN}
                 WHEN wait_event IS NULL THEN {Doing.COMPUTING}
                 WHEN wait_event_type = 'Lock' OR wait_event = 'SafeSnapshot' THEN {Doing.BLOCKED}
-                WHEN wait_event_type = 'Extension' THEN {Doing.CALLING}
+                WHEN wait_event_type IN ('Extension', 'BufferPin') THEN {Doing.CALLING}
                 WHEN wait_event_type NOT IN ('IO', 'LWLock') THEN {Doing.RESTING}
                 WHEN upper(wait_event) IN ('WALWRITE', 'WALSYNC') THEN {Doing.RESTING}
                 WHEN wait_event ILIKE 'BufFile%'

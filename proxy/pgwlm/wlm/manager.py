@@ -328,7 +328,7 @@ class WorkloadManager:
     def apply_blockers(
         self, blockers: dict[int, tuple[int, ...]], now: float, calling: set[int] | None = None
     ) -> None:
-        """`calling` has the backends that wait for a connection of their own making."""
+        """`calling` has the backends that wait for someone who can't be named, as in dblink."""
         self.locks.see(blockers, calling or set(), now)
         self.deliver()
 
