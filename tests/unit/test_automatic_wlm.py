@@ -42,7 +42,7 @@ def test_from_a_cold_start_dashboards_pass_a_flood_on_their_own_login(seed, cost
     server, random = VirtualServer(), Random(seed)
     heavy = [server.flood(8, name, lambda: random.uniform(1, 3), cost=cost) for name in "abc"]
     early = stream(server, 3, "d1", "d2", "d3")
-    late = stream(server, 10, "d1", "d2", "d3")
+    late = stream(server, 20, "d1", "d2", "d3")
     assert worst(early) < (0.1 if cost is None else 2.0)
     assert worst(late) <= 0.03
     assert max(server.busy[-200:]) <= 3
@@ -374,6 +374,25 @@ def test_a_quick_connections_new_statement_does_not_wait_for_its_plan():
     server.complete("panel", QUICK, times=3, on=dashboard)
     assert not server.complete("another_panel", QUICK, on=dashboard).explained
     assert server.complete("first_panel", QUICK, on=server.connect()).explained
+
+
+def test_a_new_connection_gets_a_try_in_spite_of_its_plan_but_a_crowd_of_them_does_not():
+    server = VirtualServer()
+    server.flood(6, "report", 60, user="other")
+    server.run(1)
+    assert server.complete("overestimated", QUICK, cost=1e7).response < 1
+    models = [server.submit(f"model{n}", 30, user=f"analyst{n}") for n in range(12)]
+    server.run(3)
+    assert sum(job.running for job in models) == 1
+
+
+@pytest.mark.parametrize(("text", "times"), [("COPY t FROM STDIN", 5), ("CALL p(1)", 1)])
+def test_a_small_case_of_what_no_plan_can_size_gets_a_try(text, times):
+    server = VirtualServer()
+    server.complete(text, 20, times=times, cost=0)
+    server.flood(6, "report", 30, user="other")
+    server.run(1)
+    assert server.complete(text, QUICK, cost=0, on=server.connect()).response < 1
 
 
 def test_a_fingerprint_has_one_try():

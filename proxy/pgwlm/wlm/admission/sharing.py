@@ -15,6 +15,7 @@ from pgwlm.wlm.query import Query
 from pgwlm.wlm.ticket import WAITING
 
 _LEAST_WAIT: Final = 0.5  # the shorter ways past the line get this long to work
+_MOST_PER_CORE: Final = 1.5  # heavy statements, with those that have the benefit of the doubt
 
 
 def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now: float) -> None:
@@ -41,6 +42,7 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
     capacity.see_passing(passing, seconds)
     cores = capacity.shared_cores()
     scheduler.room.share(seconds * cores / max(cores, demand))
+    held: list[Query] = []
     for query in waiters:
         ticket = ticket_of(query)
         pace = min(1.0, cores * query.priority / demand) if demand else 1.0
@@ -48,7 +50,33 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
         waited = now - (query.since if query.run.seconds else query.arrived_at)
         ticket.credit += pace * (seconds if ticket.credit else waited)
         owed = ticket.credit / FAIR_MULTIPLE
-        if waited < _LEAST_WAIT or owed < ticket.predicted or scheduler.obstacle(query):
+        if waited < _LEAST_WAIT or scheduler.obstacle(query):
             continue
-        if owed >= predictor.seconds(query):
+        if owed >= ticket.predicted and owed >= predictor.seconds(query):
             scheduler.admit_beside_others(query, now)
+        else:
+            held.append(query)
+    if held and not capacity.memory_pressure:
+        _doubt_one(scheduler, held, now)
+
+
+def _doubt_one(scheduler: Scheduler, waiters: list[Query], now: float) -> None:
+    """That limit grows with the prediction, and one that never runs is never found to be wrong."""
+    capacity, predictor = scheduler.capacity, scheduler.predictor
+    heavy = [load.query for load in capacity.charged.values() if load.counted]
+    if len(heavy) >= _MOST_PER_CORE * capacity.cores:
+        return
+    untested = {query.account for query in heavy if not predictor.profile(query).proven()}
+    priority = max([query.priority for query in heavy + waiters])
+    if any(query.priority < priority for query in heavy):
+        return  # `eviction` makes room instead
+    hopefuls = [
+        query
+        for query in waiters
+        if query.priority == priority and query.account not in untested
+        if predictor.may_be_quick(query) and not scheduler.obstacle(query)
+    ]
+    if hopefuls:
+        chosen = min(hopefuls, key=lambda query: ticket_of(query).predicted)
+        scheduler.admit_over_limit(chosen, now)
+        capacity.withhold_workers(chosen, scheduler.room.auto_line.seconds)

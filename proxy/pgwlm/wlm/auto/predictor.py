@@ -92,16 +92,23 @@ class Predictor:
         return not (profile.runs or heavy or was_restarted(query))
 
     def is_doubted(self, query: Query) -> bool:
-        """Whether its connection has just been quick, and only weak evidence is against it.
+        """Whether it may be quick, its connection has just been, and its runs don't all agree."""
+        profile = self.profile(query)
+        is_open = profile.runs == 0 or profile.erratic > 0
+        return query.client.record.quick > 0 and is_open and self.may_be_quick(query)
 
-        That is a plan alone, or runs that differ by arguments which the plan can't see into.
+    def may_be_quick(self, query: Query) -> bool:
+        """Whether only weak evidence is against it.
+
+        That is a plan alone, or runs that may differ by arguments or data which no plan can see.
         """
         profile = self.profile(query)
-        if query.client.record.quick == 0 or was_restarted(query):
+        if query.client.record.heavy_seconds or was_restarted(query):
             return False
         if profile.runs == 0:
             return profile.high < BRIEF_SECONDS
-        return profile.erratic > 0 and self.is_cheap(query.cost)
+        may_differ = profile.runs == 1 or profile.erratic > 0 or query.statement.kind == "copy_from"
+        return may_differ and self.is_cheap(query.cost)
 
     def is_cheap(self, cost: float) -> bool:
         return cost * self.seconds_per_cost < BRIEF_SECONDS
