@@ -6,6 +6,7 @@ import os
 import ssl
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Final
 
 import asyncpg
@@ -17,6 +18,7 @@ from pgwlm.control.password import find_password
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.url import Options, place, servers
 from pgwlm.relay import own_connections
+from pgwlm.relay.addresses import look_up, try_each
 from pgwlm.relay.refusal import CANNOT_CONNECT_NOW, Refusal, network_cause
 from pgwlm.relay.upstream import Upstream, pinned_context
 
@@ -60,6 +62,8 @@ class UnsuitableError(ConnectionError):
 
 def cause_of(failure: BaseException) -> str:
     """For a message. Some failures, such as a timeout, have no text of their own."""
+    if isinstance(failure, asyncpg.InternalClientError):  # after a FATAL between two statements
+        return "the server ended the connection"
     unnamed = "no answer in time" if isinstance(failure, TimeoutError) else type(failure).__name__
     return str(failure) or unnamed
 
@@ -160,8 +164,14 @@ async def _log_in(server: Options, application_name: str, pause: _Pause) -> asyn
     settings = {"application_name": application_name, "options": " ".join(options)}
 
     async def attempt(context: ssl.SSLContext | None) -> asyncpg.Connection:
+        name = upstream.address or upstream.host or upstream.default_host()
+        _, *others = await look_up(name, timeout)
+        # First by name, which Kerberos needs. asyncpg gives up at an address that is silent.
+        return await try_each([name, *others], partial(dial, context), timeout)
+
+    async def dial(context: ssl.SSLContext | None, host: str) -> asyncpg.Connection:
         return await asyncpg.connect(
-            host=upstream.address or upstream.host or upstream.default_host(),
+            host=host,
             port=upstream.port,
             user=user,
             password=password,

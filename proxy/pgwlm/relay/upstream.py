@@ -11,11 +11,13 @@ import socket
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pgwlm.policy.errors import ConfigError
 from pgwlm.policy.url import Options, place, servers
+from pgwlm.relay.addresses import look_up, try_each
 from pgwlm.relay.certificate import ALPN
 from pgwlm.relay.channel import Channel
 from pgwlm.wire.messages import ProtocolError
@@ -121,22 +123,23 @@ class Upstream:
 
         It lacks the TLS that was asked for only where the server declines and sslmode permits.
         """
+        host, seconds = self.host or self.default_host(), self.connect_timeout or CONNECT_TIMEOUT
+        name = host if host.startswith("/") else address or self.address or host
+        return await try_each(await look_up(name, seconds), partial(self._dial, host, tls), seconds)
+
+    async def _dial(self, host: str, tls: bool, address: str) -> Channel:
         loop = asyncio.get_running_loop()
-        host = self.host or self.default_host()
-        async with asyncio.timeout(self.connect_timeout or CONNECT_TIMEOUT):
-            if host.startswith("/"):
-                return (await loop.create_unix_connection(Channel, self._socket_path(host)))[1]
-            _, channel = await loop.create_connection(
-                Channel, address or self.address or host, self.port
-            )
-            try:
-                for option in self.socket_options:
-                    channel.transport.get_extra_info("socket").setsockopt(*option)
-                if tls and self.context and await self._agrees_to_tls(channel):
-                    await channel.start_tls(self.context, host)
-            except BaseException:
-                channel.abort()
-                raise
+        if address.startswith("/"):
+            return (await loop.create_unix_connection(Channel, self._socket_path(address)))[1]
+        _, channel = await loop.create_connection(Channel, address, self.port)
+        try:
+            for option in self.socket_options:
+                channel.transport.get_extra_info("socket").setsockopt(*option)
+            if tls and self.context and await self._agrees_to_tls(channel):
+                await channel.start_tls(self.context, host)
+        except BaseException:
+            channel.abort()
+            raise
         return channel
 
     async def _agrees_to_tls(self, channel: Channel) -> bool:
