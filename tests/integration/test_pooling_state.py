@@ -67,17 +67,58 @@ def test_a_fetch_that_outlives_its_cursor_moves(db, proxy):
     as_direct(db, proxy(pool("transaction", 1)), script)
 
 
-def test_a_statement_that_needs_a_set_of_its_own_batch_pins_its_client(db, proxy):
-    db.execute(TENANTS)
-    p = proxy(pool("transaction", 2))
-    owner, *others = (p.wire() for _ in range(3))
-    setup = wire.parse("SELECT set_config('search_path', 'a', true)") + wire.bind() + wire.execute()
-    for parse in (PARSE + wire.describe("S", "s"), b""):
-        assert owner.exchange(setup, parse, BIND, RUN).rows == [("a",), ("7",)]
-        wait_until(lambda: pinned(p) == 1)
-        assert [value(each, "SELECT 1") for each in others] == ["1", "1"]
-    owner.exchange(wire.close("S", "s"), wire.SYNC)
-    wait_until(lambda: pinned(p) == 0)
+def pipeline(*steps):
+    return b"".join(wire.extended(it) if isinstance(it, str) else it for it in steps) + wire.SYNC
+
+
+USE = BIND + wire.execute()
+IN_PIPELINES = {
+    "after its search_path": pipeline("BEGIN", "SET LOCAL search_path = b", USE, "COMMIT"),
+    "after its table": pipeline("CREATE TEMP TABLE orders ON COMMIT DROP AS TABLE b.orders", USE),
+    "after an isolation level": pipeline(
+        "BEGIN", "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", USE, USE, "COMMIT"
+    ),
+    "after an error": pipeline("SELECT 1", "SELECT 1/0", USE),
+    "in error": pipeline("SELECT 1", "SELECT set_config('search_path', '', true)", USE, "SELECT 2"),
+    "changed": pipeline("UPDATE a.orders SET v = 0", "SET LOCAL search_path = c", USE, "COMMIT"),
+    "deallocated and made again": pipeline("SELECT 1", "DEALLOCATE s", PARSE, USE),
+    "made twice": pipeline("SELECT 1", PARSE),
+    "by name": pipeline("SELECT 1", "EXECUTE s (1)"),
+    "explained": "EXPLAIN (COSTS OFF) EXECUTE s (1)",
+}
+
+
+@pytest.mark.parametrize("case", IN_PIPELINES)
+def test_a_statement_is_prepared_again_just_where_it_is_used(db, proxy, case):
+    db.execute(f"{TENANTS}; ALTER DATABASE {db.name} SET search_path = a")
+    script = [[PARSE + wire.describe("S", "s") + wire.SYNC], [IN_PIPELINES[case]], [BIND + RUN]]
+    script.append(["BEGIN", "SAVEPOINT p", "SELECT 1/0", pipeline("ROLLBACK TO p", USE, "END")])
+    as_direct(db, proxy(pool("transaction", 1)), script)
+
+
+@BOTH
+def test_a_moved_statement_takes_its_locks_and_its_snapshot_only_when_it_runs(db, proxy, mode):
+    db.execute(f"{TENANTS}; ALTER DATABASE {db.name} SET search_path = a")
+    p, locker = proxy(pool(mode, 1)), db.wire()
+    client, other = p.wire(), p.wire()
+    client.exchange(PARSE, wire.parse("TABLE b.orders", "t"), BIND, RUN)
+    assert value(other, "SELECT 1") == "1"
+    blocked = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+    locker.query("BEGIN; LOCK b.orders")
+    client.send(wire.bind((), "t") + RUN)
+    wait_until(lambda: db.rows(blocked))
+    client.cancel()
+    assert client.read_until().sqlstate == "57014"
+
+    writer = db.wire()
+    writer.query("BEGIN; UPDATE a.orders SET v = 70")
+    client.query("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    client.send(wire.extended("LOCK orders IN SHARE MODE") + USE + wire.FLUSH)
+    wait_until(lambda: db.rows(blocked))
+    writer.query("COMMIT")
+    assert client.read_until("D").rows == [("70",)]
+    assert client.exchange(wire.SYNC).error is None
+    assert client.query("ROLLBACK; DEALLOCATE t; DEALLOCATE ALL").error is None
 
 
 @BOTH

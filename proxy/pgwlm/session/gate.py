@@ -15,7 +15,7 @@ from pgwlm.session.frontend import PATIENCE
 from pgwlm.session.queries import query_for
 from pgwlm.session.reader import RequestReader
 from pgwlm.session.request import Request
-from pgwlm.session.steps import blockers, detour, labels, plan, shown_priority
+from pgwlm.session.steps import blockers, detour, labels, plan, repreparing, shown_priority
 from pgwlm.session.steps.asking import (
     BEGIN,
     COMMIT,
@@ -94,6 +94,7 @@ class Gate(Listener):
         self._replicas = Replicas(context, self._eligibility)
         self._request: Request | None = None  # complete, and not yet forwarded
         self._cleared = False  # that request has been through its preflight
+        self._splice: repreparing.Splice | None = None  # a request that is forwarded in pieces
         self._step: Step[None] | None = None
         self._refusal: Refusal | None = None
         self._detour: Detour | None = None
@@ -110,7 +111,7 @@ class Gate(Listener):
         """Do the next thing. Returns whether there may be another."""
         backend, reader = self.backend, self.reader
         self.starved = False
-        if not backend.writable:
+        if not backend.writable or self._splice is not None:
             return False
         if reader.inbox.rest and self._request is None:
             piece = reader.inbox.take_rest()
@@ -204,6 +205,9 @@ class Gate(Listener):
             if steps is not None:
                 self._step = self._prepare(steps, attempt if starts else None)
                 return True
+        splice = repreparing.splice(context, request) if context.state.prepared.missing else None
+        if splice is not None and backend.outstanding:
+            return False  # the messages before it may yet replace that statement
         if attempt is not None and starts:
             if attempt.query.run.seconds > 0.0:  # its fetches so far may have added up to a limit
                 context.manager.review(attempt.query, now)
@@ -211,6 +215,7 @@ class Gate(Listener):
                     return True
             attempt.forwarded(now)
         self._tenancy.forwarded(request)
+        self._splice = splice
         self._forward(backend, request, request.data(), now)
         return not request.batch.closed or self.reader.inbox.rest > 0
 
@@ -340,12 +345,33 @@ class Gate(Listener):
         self._request, self._cleared, self._has_claimed = None, False, False
         if not backend.executed:
             self._sent_at = now
+        if self._splice is not None and self._splice.send_piece(backend):
+            return
         if self._detour is not None:
             self._detour.forwarded_to(backend)
+        self._send(backend, request, data, request.replies)
+
+    def _send(self, backend: Backend, request: Request, data: bytes, replies: int) -> None:
         if request.awaits_replies:
             backend.drain_first()
         whole = self.reader.inbox.rest == 0
-        backend.forward(data, request.replies, request.runs, request.batch.closed, whole)
+        backend.forward(data, replies, request.runs, request.batch.closed, whole)
+
+    def _go_on_with(self, splice: repreparing.Splice) -> None:
+        """The server has answered a piece. After an error it would skip all but the Sync."""
+        backend, fails = self.backend, self.backend.failed or splice.has_changed
+        if not fails and splice.send_piece(backend):
+            return
+        self._splice = None
+        if not fails:
+            data, replies = splice.rest()
+            self._send(backend, splice.request, data, replies)
+            return
+        self.reader.drop_rest()
+        if splice.has_changed:
+            self.refuse(repreparing.CHANGED)
+        elif splice.request.batch.closed:
+            backend.forward(SYNC_MESSAGE, 0, False, True, True)
 
     def _switch_to(self, backend: Backend) -> None:
         """While a replica answers, the client's own backend is not read."""
@@ -458,7 +484,7 @@ class Gate(Listener):
         self._let_go(False)
         self._replicas.close()
         # The journal and the cycle collector keep an ended session for a while: keep it small.
-        self._step = self._request = None
+        self._step = self._request = self._splice = None
         self.reader.stop()
         self.reader.next_batch()
 
@@ -522,6 +548,8 @@ class Gate(Listener):
     def reply(self, tag: int, data: bytes, at: int, end: int) -> bool:
         context, attempt, backend = self._context, self.attempt, self.backend
         dropping = self._refusal is not None and self._refusal.told
+        if self._splice is not None and self._splice.takes(tag, data[at:end], backend.outstanding):
+            return False
         if tag in (PARSE_COMPLETE, CLOSE_COMPLETE):
             context.state.prepared.confirm()
         elif tag in (ROW_DESCRIPTION, NO_DATA, PARAMETER_DESCRIPTION):
@@ -555,6 +583,9 @@ class Gate(Listener):
         return True
 
     def drained(self) -> None:
+        if self._splice is not None:
+            self._go_on_with(self._splice)
+            return
         attempt, self._answered_at = self.attempt, self._context.clock()
         if attempt is not None and attempt.is_forwarded():
             self._let_go(False)

@@ -46,6 +46,7 @@ class PreparedStatements:
         self._statements: dict[bytes, Prepared] = {}  # as of the last message read
         self._carried: dict[bytes, Prepared] = {}  # as of the last one that the server completed
         self._undescribed: set[bytes] = set()
+        self._strays: tuple[bytes, ...] = ()  # missing, though the backend may have that name
         self._doubt = ""
         self._portals: dict[bytes, Prepared] = {}
         self._unnamed_portal = _OTHER_PORTAL
@@ -135,9 +136,8 @@ class PreparedStatements:
         if resolves and prepared.columns is None and _may_ask(prepared):
             prepared.columns = b""
         self._undescribed.discard(name)
-        # It would be prepared again before its batch, and so before what brings them in reach.
-        if prepared.inferred_types is None or (prepared.follows_setup and not resolves):
-            prepared.inferred_types = prepared.inferred_types or prepared.types
+        if prepared.inferred_types is None:
+            prepared.inferred_types = prepared.types
             self._cannot_move(prepared)
 
     def _cannot_move(self, prepared: Prepared) -> None:
@@ -155,13 +155,14 @@ class PreparedStatements:
         if not self._has_named():
             return _NO_STATEMENTS
         return {
-            name: _UNKNOWN if each.columns is None else each
+            name: _UNKNOWN if each.columns is None or name in self.missing else each
             for name, each in self._carried.items()
-            if name and name not in self.missing
+            if name and (name not in self.missing or name in self._strays)
         }
 
     def adopt(self, found: dict[bytes, Prepared]) -> bytes:
         """Take over a backend with these. Returns messages that close all that are not its own."""
+        self._strays = ()
         if not (found or self._has_named()):
             self.missing.add(b"")
             return b""
@@ -174,6 +175,10 @@ class PreparedStatements:
 
     def arrived(self, name: bytes) -> None:
         self.missing.discard(name)
+
+    def note_stray(self, name: bytes) -> None:
+        """The proxy is making a statement of that name, which may not turn out to be this one."""
+        self._strays = (*[it for it in self._strays if it in self.missing and it != name], name)
 
     def _carry(self, name: bytes | None, prepared: Prepared | None) -> None:
         _assign(self._carried, name, prepared)
@@ -195,12 +200,8 @@ class PreparedStatements:
     def describe(self, name: bytes, is_portal: bool) -> None:
         self.change(None, self.portal(name) if is_portal else self._statements.get(name))
 
-    def bind(self, portal: bytes, name: bytes, follows_setup: bool) -> Prepared:
+    def bind(self, portal: bytes, name: bytes) -> Prepared:
         prepared = self.statement(name)
-        if follows_setup and not prepared.follows_setup:
-            prepared.follows_setup = True
-            if name and name in self._carried:
-                self._undescribed.add(name)
         prepared.binds += 1
         if portal:
             self._portals[portal] = prepared
@@ -241,7 +242,7 @@ def _may_ask(prepared: Prepared) -> bool:
 
 
 def _is_unsure(prepared: Prepared) -> bool:
-    return (prepared.inferred_types is None or prepared.follows_setup) and _may_ask(prepared)
+    return prepared.inferred_types is None and _may_ask(prepared)
 
 
 def _learn(prepared: Prepared, tag: int, data: bytes, at: int, end: int) -> None:

@@ -252,9 +252,7 @@ class RequestReader:
     def _bind(
         self, request: Request, portal: bytes, data: bytes, at: int, end: int, message: bytes
     ) -> None:
-        name, effects = _name(data, at, _string_end(data, at, end)), self.batch.effects
-        follows_setup = effects is not None and (effects.changes_schema or bool(effects.sets))
-        prepared = self._state.prepared.bind(portal, name, follows_setup)
+        prepared = self._state.prepared.bind(portal, _name(data, at, _string_end(data, at, end)))
         if message and prepared.statement.setting_parameters:
             names = _setting_names(message, prepared.statement)
             if prepared.sets_bound_names():

@@ -25,7 +25,6 @@ class Prepared:
         self.parameters = _NONE  # those that the server reported then, if it was in a Parse
         self.inferred_types: bytes | None = None  # of its parameters, once described
         self.columns: bytes | None = None  # a whole RowDescription; empty if it returns no rows
-        self.follows_setup = False  # it has run after a SET or DDL of the same batch
         self.is_portable = True  # it can be prepared again on another backend
         self.binds = 0
 

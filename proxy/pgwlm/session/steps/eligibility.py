@@ -88,7 +88,7 @@ class Eligibility:
         found = _unnamed(parts[:first], parts[first:], backend.status != IDLE)
         if found is None or mentions_clock(found[1].lower().decode("latin-1")):
             return None  # a parameter such as 'today' reads the clock, where it is taken as a date
-        again = repreparing.step(context, request)
+        again = repreparing.step(context, request, True)
         if again is not None and (yield from again) is not None:
             return None
         if first > 0:  # these run nothing, so they need no slot
