@@ -191,6 +191,10 @@ class Backend(Reader):
         self.must_drain = False
         self._enter(AWAITING_READY if self.outstanding == 0 else OPEN)
 
+    def fail_copy(self, reason: bytes) -> None:
+        self.end_copy()
+        self.send_more(messages.message(b"f", reason + b"\0"), True)
+
     def copy_replies_to(self, tap: Callable[[bytes], None]) -> None:
         self.tap = tap
 

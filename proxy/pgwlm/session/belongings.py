@@ -257,6 +257,11 @@ class Belongings:
         requests = [closing + messages.query(sql)] if closing or sql else []
         return self._send([*requests, self._opening + END] if self._opening else requests)
 
+    def hold_back_parameter(self, contents: Contents, body: bytes) -> None:
+        """During `restore`, since most of these only undo another client's settings."""
+        name, _, value = self._context.decode(body[:-1]).partition("\0")
+        contents.parameters = {**contents.parameters, name: value}
+
     def catch_up(self, contents: Contents) -> None:
         """After `restore`. The server reports a reload or a promotion once, to whoever is there."""
         state = self._context.state

@@ -3,6 +3,7 @@
 from typing import Final
 
 from pgwlm.session.attempt import Attempt
+from pgwlm.session.backend import COPY_IN, OPEN
 from pgwlm.session.frontend import PATIENCE, RESET_SECONDS
 from pgwlm.session.gate import GAVE_UP, NOT_WANTED, Gate
 from pgwlm.session.steps import purity
@@ -17,6 +18,27 @@ _PACED_BYTES: Final = 64 << 10  # of rows for a client that has gone, between tw
 _PAUSE: Final = 0.01
 
 _NO_SLOT: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "it got no slot within a minute")
+
+
+def fail_unfinished(context: Context, gate: Gate) -> bool:
+    """The client will send no more. Undo what it left open, as closing the backend would.
+
+    Returns whether there was anything. It takes a call each for a message, a COPY and a batch.
+    """
+    backend, batch = gate.backend, gate.reader.batch
+    if gate.is_cut_short():
+        gate.stop_reading()
+    elif backend.state == COPY_IN:
+        gate.stop_reading()
+        backend.fail_copy(b"its client has left")
+    elif backend.state == OPEN and batch.started and not (batch.closed or backend.is_busy()):
+        gate.stop_reading()
+        context.frontend.close()
+        gate.reader.close_batch()
+        gate.refuse(NOT_WANTED)
+    else:
+        return False
+    return True
 
 
 def watch(context: Context, gate: Gate) -> Step[None]:

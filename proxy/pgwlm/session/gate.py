@@ -66,7 +66,6 @@ GAVE_UP: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "its client gave up waiti
 _REPLICA_LOST: Final = Verdict(
     FAILED, "40001", "the replica that was running the statement was lost", "", "Run it again."
 )
-_COPY_FAIL: Final = messages.message(b"f", b"its client has left\0")
 _MAX_PADDING: Final = 16 << 20
 _LULL_SECONDS: Final = 0.05  # a Bind usually follows the answer to its Parse within this
 
@@ -417,7 +416,7 @@ class Gate(Listener):
     def abandon(self, verdict: Verdict) -> None:
         """Nothing more of the client's is to run, and what runs is to stop."""
         if self._tenancy.is_shared():  # others need the backend
-            self._stop_reading()
+            self.stop_reading()
             self.stop(verdict, self._context.manager.settings.cancel_grace)
             return
         self.reader.stop()
@@ -430,28 +429,7 @@ class Gate(Listener):
         reader = self.reader
         return reader.inbox.rest > 0 and not reader.rest_is_dropped and self._request is None
 
-    def fail_unfinished(self) -> bool:
-        """The client will send no more. Undo what it left open, as closing the backend would.
-
-        Returns whether there was anything. It takes a call each for a message, a COPY and a batch.
-        """
-        backend, batch = self.backend, self.reader.batch
-        if self.is_cut_short():
-            self._stop_reading()
-        elif backend.state == COPY_IN:
-            self._stop_reading()
-            backend.end_copy()
-            backend.send_more(_COPY_FAIL, True)
-        elif backend.state == OPEN and batch.started and not (batch.closed or backend.is_busy()):
-            self._stop_reading()
-            self._context.frontend.close()
-            self.reader.close_batch()
-            self.refuse(NOT_WANTED)
-        else:
-            return False
-        return True
-
-    def _stop_reading(self) -> None:
+    def stop_reading(self) -> None:
         """Padding can't make a message commit: 0xFF ends no string, and is no format code."""
         rest = self.reader.inbox.rest if self.is_cut_short() else 0
         self.reader.stop()
@@ -559,8 +537,7 @@ class Gate(Listener):
             if not self.reader.batch.simple:
                 self.reader.reopen_batch()
             if dropping:  # the client will never hear of this COPY
-                backend.end_copy()
-                backend.send_more(messages.message(b"f", b"refused\0"), True)
+                backend.fail_copy(b"refused")
         if dropping:
             return False
         effects = self.reader.batch.effects

@@ -249,7 +249,7 @@ class Session(Owner):
         if self.ended:
             return
         if gate.starved and (frontend.at_eof or gate.reader.terminated):
-            if self._tenancy.is_shared() and gate.fail_unfinished():
+            if self._tenancy.is_shared() and departure.fail_unfinished(self._context, gate):
                 self._waker.soon()
             elif gate.backend.is_busy() or gate.is_cut_short():
                 gate.backend.shut()  # it waits for the rest, and keeps its slot until it closes

@@ -99,11 +99,8 @@ class Tenancy(Tenant):
         return self._is_new
 
     def hold_back_parameter(self, body: bytes) -> None:
-        """While restoring, since most of these only undo another client's settings."""
         if self.connection is not None:
-            name, _, value = self._context.decode(body[:-1]).partition("\0")
-            contents = self.connection.contents
-            contents.parameters = {**contents.parameters, name: value}
+            self._belongings.hold_back_parameter(self.connection.contents, body)
 
     def join(self, defaults: list[bytes]) -> Step[None]:
         """After a login. Where the limit is strict, this waits until there is room."""
