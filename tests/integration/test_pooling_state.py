@@ -96,6 +96,26 @@ def test_a_statement_is_prepared_again_just_where_it_is_used(db, proxy, case):
     as_direct(db, proxy(pool("transaction", 1)), script)
 
 
+@pytest.mark.parametrize("change", ["SET", "SET LOCAL"])
+def test_constants_are_read_as_at_first_and_no_sooner_than_they_are_used(db, proxy, change):
+    db.execute(TENANTS)
+    dated = wire.parse("SELECT '01/02/2020 03:00'::timestamptz, current_setting('TimeZone')", "d")
+    use = wire.bind((), "d") + wire.execute()
+    settings = [f"{change} TimeZone = 'Asia/Tokyo'", f"{change} DateStyle = DMY"]
+    script = [
+        [dated + wire.SYNC],
+        ["BEGIN", "SET LOCAL search_path = a", PARSE + wire.SYNC, "COMMIT"],
+        ["BEGIN", pipeline(*settings, use, "SHOW DateStyle"), "COMMIT"],
+        ["BEGIN", *settings, pipeline("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", use), "END"],
+        ["BEGIN", *settings, pipeline("SET LOCAL search_path = a", USE), "COMMIT"],
+        [pipeline(use, "SHOW TimeZone")],
+        ["EXECUTE d"],
+        [pipeline("DEALLOCATE d", "SET TimeZone = 'Europe/Paris'", dated)],
+        [pipeline(use)],
+    ]
+    as_direct(db, proxy(pool("transaction", 1)), script)
+
+
 @BOTH
 def test_a_moved_statement_takes_its_locks_and_its_snapshot_only_when_it_runs(db, proxy, mode):
     db.execute(f"{TENANTS}; ALTER DATABASE {db.name} SET search_path = a")

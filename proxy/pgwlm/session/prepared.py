@@ -1,5 +1,6 @@
 """A client's prepared statements and portals, as far as the proxy can follow them."""
 
+import re
 from typing import Final
 
 from pgwlm.session.request import Prepared
@@ -16,15 +17,17 @@ from pgwlm.wire.messages import (
 # A statement's name, what it stands for now, and what it stood for before.
 Change = tuple[bytes | None, Prepared | None, Prepared | None]
 _UNPORTABLE: Final = "a prepared statement that can't be prepared again"
+_QUOTE: Final = re.compile(rb"'|\$\D")
 
-# These decide how a statement's text and constants are read.
-READING: Final = (
-    "client_encoding",
-    "standard_conforming_strings",
-    "DateStyle",
-    "IntervalStyle",
-    "TimeZone",
-)
+
+def reading_settings(prepared: Prepared) -> list[str]:
+    """Those that could change how a Parse reads its text and its constants."""
+    names = [] if prepared.text.isascii() else ["client_encoding"]
+    if b"\\" in prepared.text:
+        names.append("standard_conforming_strings")
+    if prepared.statement.explainable and _QUOTE.search(prepared.text):
+        names += ["DateStyle", "IntervalStyle", "TimeZone"]
+    return names
 
 
 def opaque(kind: str) -> Prepared:
@@ -257,4 +260,5 @@ def _is_same(one: Prepared, other: Prepared | None) -> bool:
         return False
     if one.columns is None or one.columns != other.columns:
         return False
-    return all(one.parameters.get(name) == other.parameters.get(name) for name in READING)
+    mine, theirs = one.parameters, other.parameters
+    return mine is theirs or all(mine.get(it) == theirs.get(it) for it in reading_settings(one))

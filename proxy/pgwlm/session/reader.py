@@ -118,6 +118,8 @@ class RequestReader:
             size = inbox.message_size(at) if available >= HEADER else HEADER
             tag = data[at] if available else 0
             ignored = tag in (COPY_DATA, COPY_DONE, COPY_FAIL)  # by the server too, outside a COPY
+            # psycopg ends a pipeline with Sync and Flush. That must not open another batch.
+            ignored = ignored or (tag == FLUSH and size == HEADER and not self.batch.started)
             whole = size <= MAX_ANALYSED_BYTES and not ignored
             wanted = size if whole else min(size, _HEAD)
             if available < wanted:
@@ -194,7 +196,10 @@ class RequestReader:
         text_end = _string_end(data, name_end + 1, end)
         text, types = data[name_end + 1 : text_end], data[text_end + 1 : end]
         prepared = self._analyse(request, at, name, text, types, whole and text_end < end)
-        prepared.parameters = self._state.parameters
+        prepared.parameters, effects = self._state.parameters, self.batch.effects
+        if effects is not None and effects.sets:  # the server has yet to report their new values
+            reported = prepared.parameters.items()
+            prepared.parameters = {it: to for it, to in reported if it.lower() not in effects.sets}
         self._state.prepared.change(name, prepared)
         request.repeatable = request.repeatable and request.work is None
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pgwlm.session.steps.signals import carry_out
-from tests.harness.wire import SYNC, bind, execute, parse
+from tests.harness.wire import FLUSH, SYNC, bind, execute, extended, parse
 from tests.unit.conversation import World
 
 READ = "SELECT n FROM t"
@@ -16,6 +16,13 @@ def pooled(size, mode="transaction"):
 
 def sizes(world):
     return [len(pool.connections) for pool in world.shared.pools.all.values()]
+
+
+def test_a_flush_after_a_sync_holds_no_backend(start):
+    world, first = start(pooled(1))
+    second = world.connect()
+    assert first.send(extended(READ), SYNC, FLUSH).endswith("Z:I")
+    assert second.send(READ).endswith("Z:I")
 
 
 def test_room_comes_from_the_largest_pool_so_that_a_parallel_tool_gets_its_backends(start):

@@ -25,8 +25,8 @@ from pgwlm.wire.messages import (
 
 PLANNED: Final = b"_pgwlm_plan"  # a client's statement, prepared only to be explained
 _NAME: Final = b"_pgwlm"
-_CLEAR: Final = messages.close_portal(_NAME) + messages.close_statement(_NAME)
-END: Final = _CLEAR + messages.close_statement(PLANNED) + SYNC_MESSAGE
+CLEAR: Final = messages.close_portal(_NAME) + messages.close_statement(_NAME)
+END: Final = CLEAR + messages.close_statement(PLANNED) + SYNC_MESSAGE
 
 # Fails the transaction, like any error would. The server's log shows the text.
 FAIL: Final = messages.parse(_NAME, b"pgwlm refused the statement") + SYNC_MESSAGE
@@ -86,7 +86,7 @@ class Context:
 def statement(sql: bytes, types: bytes = NO_TYPES, parameters: bytes = NO_PARAMETERS) -> bytes:
     """The messages that run one statement. Join several, and follow them with END."""
     run = messages.bind(_NAME, _NAME, parameters) + messages.execute(_NAME)
-    return _CLEAR + messages.parse(_NAME, sql, types) + run
+    return CLEAR + messages.parse(_NAME, sql, types) + run
 
 
 BEGIN: Final = statement(b"BEGIN")

@@ -2,16 +2,16 @@
 
 A statement's Parse is spliced in just before the message that needs it. So it takes its locks and
 its snapshot, finds its tables and meets a cancel where that message would have. It goes ahead of
-the batch only where SQL names it, or where it has to be read under earlier settings.
+the batch only where SQL names it.
 """
 
 import re
 from typing import Final
 
 from pgwlm.session.backend import Backend
-from pgwlm.session.prepared import READING, PreparedStatements
+from pgwlm.session.prepared import PreparedStatements, reading_settings
 from pgwlm.session.request import Prepared, Request
-from pgwlm.session.steps.asking import END, Context, ask, rolled_back, statement
+from pgwlm.session.steps.asking import CLEAR, END, Context, ask, rolled_back, statement
 from pgwlm.session.waiting import Step
 from pgwlm.sql.quoting import literal
 from pgwlm.sql.statement import ALL_NAMES
@@ -45,6 +45,7 @@ class Splice:
     def __init__(self, context: Context, request: Request, needs: list[Need]) -> None:
         self.request = request
         self.has_changed = False  # the columns of the last statement, so the rest must not run
+        self._context = context
         self._statements = context.state.prepared
         self._messages = messages.split(request.data())
         self._needs = needs[::-1]
@@ -61,7 +62,7 @@ class Splice:
         piece, self._sent = self._messages[self._sent : place], place
         replies = sum([each[0] in (PARSE, BIND, DESCRIBE, EXECUTE, CLOSE) for each in piece])
         runs = any(each[0] in (BIND, EXECUTE) for each in piece)
-        own = _making(self._statements, name) if is_real else _standing_in(name)
+        own = _making(self._context, self.request, name) if is_real else _standing_in(name)
         self._name, self._own_replies = name if is_real else None, len(own)
         self._replies_left -= replies
         self._statements.note_stray(name)
@@ -74,7 +75,7 @@ class Splice:
 
     def takes(self, tag: int, message: bytes, outstanding: int) -> bool:
         """Whether this reply, after which so many are still to come, is to a message of its own."""
-        if outstanding >= self._own_replies or tag not in b"13tTn":
+        if outstanding >= self._own_replies or tag not in b"123CtTn":
             return False
         if self._name is None:
             return True
@@ -107,11 +108,8 @@ def step(context: Context, request: Request, all_used: bool = False) -> Step[Ver
         return None
     used = set() if batch.simple else {name for _, name, _ in _needs(statements, request)}
     names = _named_in_sql(statements, request)
-    # Nothing can go ahead in the middle of a pipeline, so any of them may be needed there.
-    for name in statements.missing if request.runs and not batch.closed else used:
-        prepared = statements.carried(name)
-        if all_used or (prepared and _settings_of(prepared, context.state.parameters)):
-            names.add(name)
+    if all_used:
+        names |= used
     if work is not None and work.statement.light and b"pg_prepared_statement" in work.text:
         names |= statements.missing
     drops = batch.simple and len(_dropped(statements, request)) > 0
@@ -123,12 +121,11 @@ def _prepare(
 ) -> Step[Verdict | None]:
     backend, statements = context.backend, context.state.prepared
     for name in names:
-        prepared, making = statements.carried(name), b"".join(_making(statements, name))
+        prepared, making = statements.carried(name), b"".join(_making(context, request, name))
         if prepared is None or backend.status == messages.FAILED_TRANSACTION:
             answer = yield from ask(backend, making + END)
         else:
-            reading = _settings_of(prepared, context.state.parameters)
-            answer = yield from rolled_back(backend, reading + making)
+            answer = yield from rolled_back(backend, making)
         error, columns = answer.error, b"".join(messages.split(answer.description)[1:])
         if error is None and (prepared is None or _has_same_columns(prepared, columns)):
             statements.arrived(name)
@@ -147,13 +144,36 @@ def _prepare(
     return None
 
 
-def _making(statements: PreparedStatements, name: bytes) -> list[bytes]:
+def _making(context: Context, request: Request, name: bytes) -> list[bytes]:
     """If the client has no unnamed statement, the one there is another client's."""
-    prepared, closing = statements.carried(name), messages.close_statement(name)
+    prepared, closing = context.state.prepared.carried(name), messages.close_statement(name)
     if prepared is None:
         return [closing]
     parse = messages.parse(name, prepared.server_text(), prepared.inferred_types or prepared.types)
-    return [closing, parse, messages.describe_statement(name)]
+    making = [closing, parse, messages.describe_statement(name)]
+    then, now, effects = prepared.parameters, context.state.parameters, request.batch.effects
+    earlier = {
+        setting: then[setting]
+        for setting in reading_settings(prepared)
+        if setting in then
+        if then[setting] != now.get(setting) or (effects and setting.lower() in effects.sets)
+    }
+    return _under(earlier, making) if earlier else making
+
+
+def _under(settings: dict[str, str], making: list[bytes]) -> list[bytes]:
+    """The server keeps the values to go back to: it reports a change only when a batch ends."""
+    saving = {f"wlm.saved_{name}": f"pg_catalog.current_setting('{name}')" for name in settings}
+    before = saving | {name: literal(value) for name, value in settings.items()}
+    after = {name: f"pg_catalog.current_setting('wlm.saved_{name}')" for name in settings}
+    return [*_setting_locally(before), *making, *_setting_locally(after)]
+
+
+def _setting_locally(values: dict[str, str]) -> list[bytes]:
+    """Not by SET LOCAL, which warns outside a transaction block. No row comes back."""
+    calls = [f"pg_catalog.set_config('{name}', {value}, true)" for name, value in values.items()]
+    sql = f"SELECT WHERE pg_catalog.concat({', '.join(calls)}) IS NULL"
+    return messages.split(statement(sql.encode()) + CLEAR)
 
 
 def _standing_in(name: bytes) -> list[bytes]:
@@ -213,14 +233,6 @@ def _named_in_sql(statements: PreparedStatements, request: Request) -> set[bytes
 def _may_execute(work: Prepared) -> bool:
     is_of_a_kind = work.statement.kind in _MAY_EXECUTE or work.statement.count > 1
     return is_of_a_kind and b"execute" in work.text.lower()
-
-
-def _settings_of(prepared: Prepared, current: dict[str, str]) -> bytes:
-    then = prepared.parameters
-    differing = [name for name in READING if then.get(name) != current.get(name)]
-    return b"".join(
-        [statement(f"SET LOCAL {name} = {literal(then[name])}".encode()) for name in differing]
-    )
 
 
 def _has_same_columns(prepared: Prepared, row: bytes) -> bool:
