@@ -124,9 +124,18 @@ def test_a_standby_is_recognised_and_used_only_as_the_url_allows(new_db, new_rep
 
 def test_a_read_only_primary_is_served_for_want_of_a_better_one(new_db, proxy):
     db = new_db()
-    db.execute(f"ALTER ROLE {CONTROL_ROLE} SET default_transaction_read_only = on")
+    db.execute(f"ALTER DATABASE {db.name} SET default_transaction_read_only = on")
     p = proxy("", *upstream(db.port, options="target_session_attrs=read-write"), db=db)
     assert (port_reached(p), p.get("/readyz")[0]) == (db.port, 200)
+
+
+def test_a_read_only_control_role_does_not_hide_the_host_that_takes_writes(
+    new_db, new_replica, proxy
+):
+    db = new_db()
+    db.execute(f"ALTER ROLE {CONTROL_ROLE} SET default_transaction_read_only = on")
+    hosts = upstream(new_replica(db).port, db.port, options="target_session_attrs=read-write")
+    assert port_reached(proxy("", *hosts, db=db)) == db.port
 
 
 def test_a_promotion_beside_a_living_primary_is_loud_and_moves_nobody(new_db, new_replica, proxy):

@@ -279,6 +279,17 @@ def test_a_users_cap_and_a_queues_other_limits_span_both_processes(restarting, g
     assert third.read_until().error is None
 
 
+def test_writers_that_fill_the_old_process_do_not_shut_logins_out(new_db, restarting):
+    db = new_db({"max_connections": 20})
+    db.execute("CREATE TABLE t (n int); GRANT ALL ON t TO PUBLIC")
+    p, writers = restarting("login_timeout = 2", *upstream(db.port)), []
+    for _ in range(10):
+        writers.append(p.wire())
+        assert writers[-1].query("INSERT INTO t VALUES (1)").error is None
+    assert p.restart()
+    assert p.wire().query("SELECT count(*) FROM t").rows == [("10",)]
+
+
 def test_a_restart_does_not_go_back_to_a_replaced_primary(new_db, new_replica, restarting):
     db = new_db()
     standby = new_replica(db)

@@ -44,6 +44,12 @@ def test_the_url_beats_its_service_which_beats_the_variables(tmp_path):
     assert first["target_session_attrs"] == "primary"
 
 
+def test_a_service_may_be_indented_and_its_first_mention_counts(tmp_path):
+    (file := tmp_path / "services").write_text("[a]\nhost=h\n  port=7\nport=8\n[a]\nhost=other\n")
+    (server,) = servers("postgresql:///?service=a", {"PGSERVICEFILE": str(file)})
+    assert (server["host"], server["port"]) == ("h", "7")
+
+
 @pytest.mark.parametrize(
     ("rest", "named"),
     [

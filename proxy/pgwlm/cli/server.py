@@ -188,8 +188,7 @@ class Server:
                 await self._reload()
             elif number == signal.SIGUSR2:
                 await self._restart()
-            if self._failover.choose(self._listener.upstream.findings):
-                self._fail_over()
+            self._fail_over_if_due()
             if server := await self._family.share_server(self._monitor.server):
                 self._monitor.note_login(server)
             await self._fleet.follow(self._settings, self._family.board_in_use)
@@ -305,8 +304,10 @@ class Server:
         self._store.reconnect()
         self._fleet.reconnect()
 
-    def _fail_over(self) -> None:
+    def _fail_over_if_due(self) -> None:
         """The choice may be a guess. A server counts as replaced once a login reaches another."""
+        if not self._failover.choose(self._listener.upstream.findings):
+            return
         self._listener.change_server(self._failover.upstream)
         if self._failover.wants_primary:
             self._listener.strand(self._monitor.server)
@@ -325,7 +326,7 @@ class Server:
             await asyncio.to_thread(self._in_force.check_file_is_whole)
             await self._fleet.follow(self._settings, self._family.board())
             with await asyncio.to_thread(Successor, self._bequeath()) as successor:
-                await _finishes(successor.wait_until_ready(), unless=self._told_to_stop.wait())
+                await _finishes(successor.wait_until_ready(), unless=self._follow_hosts())
                 if self._told_to_stop.is_set():
                     return
                 successor.go()
@@ -342,6 +343,12 @@ class Server:
             *(successor.pid, self._listener.connections, self._settings.restart_timeout),
         )
         await self._web.hand_over()
+
+    async def _follow_hosts(self) -> None:
+        """Until told to stop. A new process may take seconds to start."""
+        while not self._told_to_stop.is_set():
+            self._fail_over_if_due()
+            await asyncio.sleep(LOOK_AROUND_SECONDS)
 
     def _bequeath(self) -> Bequest:
         sockets = {

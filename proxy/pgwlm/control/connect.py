@@ -35,7 +35,11 @@ FAILURES: Final = (
     asyncpg.InternalClientError,
 )
 
-ROLE: Final = "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::bool"
+# A control role that is kept read-only says nothing of what clients may do.
+ROLE: Final = """
+    SELECT pg_is_in_recovery(),
+        pg_is_in_recovery() OR setting::bool AND source NOT IN ('user', 'database user')
+    FROM pg_settings WHERE name = 'default_transaction_read_only'"""
 _IDEAL: Final = 2
 # Being read-only chooses among hosts. Of the one in use, logins too ask only about recovery.
 _OF_ONE_HOST: Final = {"read-write": "primary", "read-only": ""}

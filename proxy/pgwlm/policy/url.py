@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Mapping
-from configparser import ConfigParser
-from configparser import Error as ParserError
+from itertools import takewhile
+from pathlib import Path
 from typing import Final
 from urllib.parse import quote, unquote
 
@@ -192,13 +192,27 @@ def _service(name: str, environ: Mapping[str, str]) -> Options:
     if directory := environ.get("PGSYSCONFDIR"):
         paths.append(os.path.join(directory, "pg_service.conf"))
     for path in paths:
-        services = ConfigParser(interpolation=None, strict=False, delimiters="=")
         try:
-            services.read(path, "utf-8-sig")
-        except (ParserError, UnicodeError):
-            raise ConfigError(f"{path} must hold [service] and name=value lines") from None
-        if services.has_section(name):
-            for option in services[name].keys() - LIBPQ_OPTIONS:
-                raise ConfigError(f"{path}: {unknown('option', option, LIBPQ_OPTIONS)}")
-            return dict(services[name])
+            text = Path(path).read_text("utf-8-sig")
+        except OSError:
+            continue
+        except UnicodeError:
+            raise ConfigError(f"{path} must be saved as UTF-8") from None
+        lines = [line.strip() for line in text.splitlines()]
+        if f"[{name}]" in lines:
+            return _service_options(path, lines[lines.index(f"[{name}]") + 1 :])
     raise ConfigError(f"service {name!r} is not in {' or '.join(paths)}")
+
+
+def _service_options(path: str, lines: list[str]) -> Options:
+    """As in libpq, and unlike in an INI file, the first of two values counts."""
+    options: Options = {}
+    for line in takewhile(lambda line: not line.startswith("["), lines):
+        if line and not line.startswith(("#", ";")):
+            option, equals, value = line.partition("=")
+            if not equals:
+                raise ConfigError(f"{path} must hold [service] and name=value lines")
+            options.setdefault(option.strip().lower(), value.strip())
+    for option in options.keys() - LIBPQ_OPTIONS:
+        raise ConfigError(f"{path}: {unknown('option', option, LIBPQ_OPTIONS)}")
+    return options

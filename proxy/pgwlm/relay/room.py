@@ -171,6 +171,8 @@ class Room:
     def _is_free(self) -> bool:
         """The others' counts are old, so only pinned clients take this proxy past its share."""
         own, elsewhere = self._own(), self._elsewhere
+        if self._retired and own < self.control_connections:
+            return True  # on its successor's reserve, or an old process could shut logins out
         share = max(self._even_limit, self._pooled()) + self._unpooled + max(1, self._for_logins)
         may_grow = not elsewhere or own < share or self._pools.mode == "session"
         return may_grow and own + sum(elsewhere) < self._most()

@@ -225,9 +225,12 @@ def _tls_context(mode: str, options: Options) -> ssl.SSLContext:
         else:
             context.verify_mode = ssl.CERT_NONE
     except OSError as error:
-        files = f"{roots} or {revoked}" if "sslcrl" in options else roots
+        if context.cert_store_stats()["x509"]:
+            raise ConfigError(
+                f"cannot load {revoked}: {error}. Point sslcrl at a PEM revocation list."
+            ) from error
         raise ConfigError(
-            f"cannot load {files}: {error}. Point sslrootcert at the PEM certificate of "
+            f"cannot load {roots}: {error}. Point sslrootcert at the PEM certificate of "
             "the server's authority, or use sslrootcert=system."
         ) from error
     return context
