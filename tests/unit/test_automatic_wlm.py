@@ -386,6 +386,40 @@ def test_a_new_connection_gets_a_try_in_spite_of_its_plan_but_a_crowd_of_them_do
     assert sum(job.running for job in models) == 1
 
 
+@pytest.mark.parametrize("text", ["grid", "INSERT INTO t SELECT * FROM grid"])
+@pytest.mark.parametrize("after", [0, 0.3], ids=["first statement", "after a heavy one"])
+def test_no_plan_is_so_wrong_that_a_quick_statement_waits_out_a_flood(text, after):
+    server = VirtualServer()
+    client = server.connect()
+    server.complete("step", after, on=client)
+    server.flood(8, "report", 600)
+    server.run(1)
+    assert server.complete(text, QUICK, cost=2e9, on=client).response < 1.5
+
+
+@pytest.mark.parametrize(("plain", "most_cores"), [(True, 2.2), (False, 4)])
+def test_trial_runs_do_not_let_a_flood_of_new_statements_in(plain, most_cores):
+    server = VirtualServer()
+    jobs = [server.submit(f"report{n}", 600, plain=plain) for n in range(24)]
+    server.run(120)
+    assert fmean(server.busy) < most_cores
+    assert max(len(job.starts) for job in jobs) == 1
+
+
+@pytest.mark.parametrize(("later", "waits"), [(QUICK, False), (2, True)])
+def test_a_fetch_is_judged_by_the_one_before_it_unless_that_was_the_first(later, waits):
+    server, _ = flooded()
+    cursor, waited = server.submit("DECLARE c CURSOR FOR TABLE sorted", 99, cost=50), []
+    for seconds in (2, later, later, later):
+        server.run_until(lambda: cursor.running)
+        server.run(seconds + QUICK)
+        cursor.query.run.count(1, 1)
+        cursor.park()
+        cursor.send()
+        waited.append(cursor.waiting)
+    assert waited == [False, waits, waits, waits]
+
+
 @pytest.mark.parametrize(("text", "times"), [("COPY t FROM STDIN", 5), ("CALL p(1)", 1)])
 def test_a_small_case_of_what_no_plan_can_size_gets_a_try(text, times):
     server = VirtualServer()

@@ -41,7 +41,10 @@ def change(query: Query, ticket: Ticket, now: float) -> None:
     if old == WAITING:
         query.waited += now - query.since
     elif old == RUNNING:
-        query.run.seconds += now - query.since
+        run = query.run
+        run.seconds += now - query.since
+        if ticket.state == PARKED and run.rows:  # the first rows may have needed a sort
+            run.next_fetch = now - query.since if run.next_fetch >= 0 else 0.0
     query.ticket = ticket
     query.since = now
 

@@ -18,6 +18,7 @@ from pgwlm.wlm.admission import eviction, sharing
 from pgwlm.wlm.admission.locks import Locks
 from pgwlm.wlm.admission.scaling import Scaling
 from pgwlm.wlm.admission.scheduler import Scheduler
+from pgwlm.wlm.admission.trials import Trials
 from pgwlm.wlm.delays import Delays
 from pgwlm.wlm.journal import Journal
 from pgwlm.wlm.query import ABORTED, COMPLETED, DISCONNECTED, REFUSED, Client, Query, Verdict
@@ -54,6 +55,7 @@ class WorkloadManager:
         self.lane = self.scheduler.lane.queue
         self.routing = Routing(Router(policy), self.scheduler, self.journal)
         self.enforcer = Enforcer(self.scheduler, self.journal)
+        self._trials = Trials()
         self.locks = Locks(self.scheduler, self.clients, self.live)
         self.scaling = Scaling()
         self.reads_are_measured = True  # else the plan stands in for query_blocks_read
@@ -302,7 +304,7 @@ class WorkloadManager:
             scheduler.dispatch(self.lane, now)
             self._dispatch_automatic(now)
             if scheduler.auto_queues:
-                sharing.share_out(scheduler, self.live, passed, now)
+                sharing.share_out(scheduler, self._trials, self.live, passed, now)
             self.locks.admit_unwatched(now)
         self.ask_for_plans(now)
 

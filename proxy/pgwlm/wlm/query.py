@@ -168,6 +168,7 @@ class Run:
         self.entered_at = now  # the query's current service class
         self.started_at = 0.0  # in that class; 0 until then
         self.seconds = 0.0  # of running, up to `Query.since`
+        self.next_fetch = -1.0  # the seconds that it should take, once a cursor has given rows
         self.earlier_waits = 0.0  # the part of `Query.waited` before it was last submitted
         self.served_by = ""  # "replica" or "cache", if not its own backend
         self.source_id = 0  # of the query whose result the cache gave it

@@ -1,6 +1,6 @@
 """Taking the server back from statements that run in automatic queues.
 
-Only a plain read is ever restarted, and each only once for each of the two reasons here, so no
+Only a plain read is ever restarted, and each only once for each reason, so no
 statement fails or starves by it.
 """
 
@@ -45,7 +45,7 @@ def end_overruns(scheduler: Scheduler, now: float) -> None:
         scheduler.grants.end_try(running)
         if not query.overran:
             scheduler.lane.overran(query, running, busy)
-        if jumped and _is_restartable(query, running):
+        if jumped and is_restartable(query, running):
             restart(query, running)
 
 
@@ -63,7 +63,7 @@ def make_room(scheduler: Scheduler, now: float) -> None:
         load
         for load in loads
         if load.query.priority * OUTRANKS <= waiter.priority
-        and _is_restartable(load.query, load.running)
+        and is_restartable(load.query, load.running)
         and not (load.query.yielded or _is_nearly_done(load, now))
     ]
     if victims and capacity.has_room_at(capacity.load - sum([load.size for load in victims])):
@@ -81,7 +81,7 @@ def _is_nearly_done(load: Load, now: float) -> bool:
     return load.predicted - ran < max(PATIENCE, ran / 2)
 
 
-def _is_restartable(query: Query, running: Running) -> bool:
+def is_restartable(query: Query, running: Running) -> bool:
     if query.home.observe or query.route.hop_to is not None or running.preparing:
         return False
     may_be_plain = query.purity == UNRESOLVED or query.purity >= PLAIN

@@ -141,6 +141,9 @@ class Grants:
         running.passed = passed
         self._capacity.recount(query)
 
+    def expect_restart(self, query: Query, running: Running) -> None:
+        running.may_restart = running.may_restart or query.statement.read
+
     def end_try(self, running: Running) -> None:
         running.tried = False
 

@@ -108,10 +108,11 @@ class Scheduler:
         query.home.admitted_over_limit += 1
         return self.admit(query, now)
 
-    def admit_beside_others(self, query: Query, now: float) -> None:
+    def admit_beside_others(self, query: Query, now: float) -> Running:
         """In an automatic queue. The cores are all taken, so workers would only crowd them."""
-        self.admit_over_limit(query, now)
+        running = self.admit_over_limit(query, now)
         self.capacity.withhold_workers(query, NEVER)
+        return running
 
     def admit_to_replica(self, query: Query, now: float) -> Running:
         self.room.leave(query, None)

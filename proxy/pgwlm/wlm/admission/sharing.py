@@ -8,6 +8,7 @@ starts, whatever the load. So no wait depends on a sample, or on another stateme
 from typing import Final
 
 from pgwlm.wlm.admission.scheduler import Scheduler
+from pgwlm.wlm.admission.trials import Trials
 from pgwlm.wlm.admission.waiting_room import FAIR_MULTIPLE, ticket_of
 from pgwlm.wlm.auto.capacity import CORE
 from pgwlm.wlm.auto.predictor import SHORT_SECONDS
@@ -18,8 +19,10 @@ _LEAST_WAIT: Final = 0.5  # the shorter ways past the line get this long to work
 _MOST_PER_CORE: Final = 1.5  # heavy statements, with those that have the benefit of the doubt
 
 
-def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now: float) -> None:
-    """Account for the last `seconds`."""
+def share_out(
+    scheduler: Scheduler, trials: Trials, live: dict[Query, None], seconds: float, now: float
+) -> None:
+    """Account for the last `seconds`. Without samples, whatever runs may be asleep."""
     capacity, predictor = scheduler.capacity, scheduler.predictor
     waiters: list[Query] = []
     demand = passing = 0.0
@@ -30,14 +33,14 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
         if query.state == WAITING and not scheduler.obstacle(query):
             waiters.append(query)
             demand += query.priority * predictor.profile(query).processes
-        elif running is not None and query.holder is not None:
+        elif running is not None and query.holder is not None and not predictor.blind:
             load, profile = capacity.charged.get(query), predictor.profile(query)
             # A tiny one is sampled only when late, and looks idle if it has yet to get a core.
             awake = 1.0 if profile.tiny else profile.awake
             size = awake if load is None else load.size / CORE
             demand += query.priority * size
             passed = running.passed or query.holder is scheduler.lane.queue
-            if passed and now - query.since < SHORT_SECONDS and not predictor.blind:
+            if passed and now - query.since < SHORT_SECONDS:
                 passing += size
     capacity.see_passing(passing, seconds)
     cores = capacity.shared_cores()
@@ -56,24 +59,24 @@ def share_out(scheduler: Scheduler, live: dict[Query, None], seconds: float, now
             scheduler.admit_beside_others(query, now)
         else:
             held.append(query)
-    if held and not capacity.memory_pressure:
-        _doubt_one(scheduler, held, now)
+    heavy = [load.query for load in capacity.charged.values() if load.counted] if held else []
+    top = max([query.priority for query in heavy + held], default=0.0)
+    held = [query for query in held if query.priority == top and not capacity.memory_pressure]
+    if held and all(query.priority == top for query in heavy):  # or else `eviction` makes room
+        _doubt_one(scheduler, held, heavy, now)
+    trials.review(scheduler, held, now)
 
 
-def _doubt_one(scheduler: Scheduler, waiters: list[Query], now: float) -> None:
+def _doubt_one(scheduler: Scheduler, waiters: list[Query], heavy: list[Query], now: float) -> None:
     """That limit grows with the prediction, and one that never runs is never found to be wrong."""
     capacity, predictor = scheduler.capacity, scheduler.predictor
-    heavy = [load.query for load in capacity.charged.values() if load.counted]
     if len(heavy) >= _MOST_PER_CORE * capacity.cores:
         return
     untested = {query.account for query in heavy if not predictor.profile(query).proven()}
-    priority = max([query.priority for query in heavy + waiters])
-    if any(query.priority < priority for query in heavy):
-        return  # `eviction` makes room instead
     hopefuls = [
         query
         for query in waiters
-        if query.priority == priority and query.account not in untested
+        if query.account not in untested
         if predictor.may_be_quick(query) and not scheduler.obstacle(query)
     ]
     if hopefuls:

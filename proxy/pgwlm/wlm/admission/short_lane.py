@@ -20,7 +20,7 @@ from pgwlm.wlm.auto.predictor import (
 from pgwlm.wlm.profile import PROVEN_AFTER
 from pgwlm.wlm.query import Query
 from pgwlm.wlm.queues.queue import SHORT_LANE_CLASS, SUPERUSER_CLASS, QueueState
-from pgwlm.wlm.ticket import Running
+from pgwlm.wlm.ticket import PARKED, Running
 
 LANE_NAME: Final = "short query queue"
 LIGHT_SECONDS: Final = 2.0  # the stay of a catalog query
@@ -124,6 +124,7 @@ class ShortLane:
         if query in self.overrunning:
             del self.overrunning[query]
             self._predictor.overrun_ended(query)
+        query.overran = query.state != PARKED  # each fetch is judged afresh
 
     def _distrust(self, user: str, now: float) -> None:
         self._distrusted = {name: until for name, until in self._distrusted.items() if until > now}

@@ -59,6 +59,8 @@ class Predictor:
         statement, profile = query.statement, self.profile(query)
         if query.cost != COST_UNASKED or statement.light or not statement.explainable:
             return False
+        if query.run.next_fetch >= 0:
+            return False
         unverified = self.blind and query.home.auto and profile.samples == 0 and not profile.brief
         is_slow = profile.typical > SHORT_SECONDS and not profile.sleeps
         return profile.runs == 0 or profile.erratic > 0 or is_slow or unverified
@@ -71,6 +73,8 @@ class Predictor:
         profile, client = self.profile(query), query.client
         if query.stays and was_restarted(query):
             return False
+        if query.run.next_fetch >= 0:
+            return query.run.next_fetch < TINY_SECONDS or (self.blind and client.mid_work)
         if profile.tiny or profile.sleeps:
             return not query.overran
         if profile.brief and (query.statement.writes or client.mid_work):
@@ -110,10 +114,18 @@ class Predictor:
         may_differ = profile.runs == 1 or profile.erratic > 0 or query.statement.kind == "copy_from"
         return may_differ and self.is_cheap(query.cost)
 
+    def has_only_a_plan(self, query: Query) -> bool:
+        """Against it."""
+        profile = self.profile(query)
+        has_run = profile.runs > 0 or profile.high >= BRIEF_SECONDS or was_restarted(query)
+        return not (has_run or self.is_cheap(query.cost))
+
     def is_cheap(self, cost: float) -> bool:
         return cost * self.seconds_per_cost < BRIEF_SECONDS
 
     def seconds(self, query: Query) -> float:
+        if query.run.next_fetch >= 0:
+            return query.run.next_fetch
         expected = self._expected(query, self.profile(query), query.cost)
         for stay in query.stays:
             if stay.restarted:
