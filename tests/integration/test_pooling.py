@@ -317,6 +317,27 @@ def test_signals_follow_the_client_and_never_hit_the_next_user_of_its_backend(db
     assert value(caller, "SELECT 1") == "1"
 
 
+def test_a_pid_that_the_server_listed_means_the_client_that_has_that_backend(db, proxy, gate):
+    p = proxy(pool("transaction", 2))
+    admin = p.wire(db.role("dba", options="LOGIN SUPERUSER"))
+    value(admin, "SELECT pg_backend_pid()")
+    clients = {name: p.wire(application_name=name) for name in "abc"}
+    listed = "FROM pg_stat_activity WHERE usename = 'alice'"
+    pid = int(value(admin, f"SELECT pid {listed}"))
+    name = next(name for name, each in clients.items() if each.pid != pid)
+    holder = clients.pop(name)
+    holder.send(wire.query(gate.sql))
+    gate.wait()
+    assert value(admin, f"SELECT pg_cancel_backend(pid) {listed}") == "t"
+    assert holder.read_until().sqlstate == "57014"
+    for call in (f"({pid})", f"(pid) {listed} AND pid = {pid}"):
+        assert admin.query(f"SELECT pg_terminate_backend{call}").sqlstate == "55000"
+    by_name = f"SELECT pg_terminate_backend(pid) {listed} AND application_name = '{name}'"
+    assert value(admin, by_name) == "t"
+    assert holder.read_to_end().sqlstate == "57P01"
+    assert [value(each, "SELECT 1") for each in clients.values()] == ["1", "1"]
+
+
 def test_rules_samples_and_history_follow_the_client(db, proxy, gate):
     db.install()
     rule = (

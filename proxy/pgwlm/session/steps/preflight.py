@@ -32,6 +32,8 @@ class Preflight:
     def steps(self, request: Request, query: Query | None) -> Step[Verdict | None] | None:
         """They may refuse the request."""
         context, effects = self._context, request.batch.effects
+        if request.work is not None and request.work.statement.light:
+            self.signals.note_catalog_query(request.work)
         again = repreparing.step(context, request)
         step = None if again is not None else self._next(request, query, 0)
         special = request.reads_system_tables or request.rewritable is not None
@@ -80,7 +82,7 @@ class Preflight:
         if refusal is None and self._last_query_id.is_read_by(request):
             refusal = yield from self._last_query_id.supply(request, query)
         if refusal is None and effects is not None and effects.signals and request.runs:
-            refusal = yield from self.signals.prepare(request.batch)
+            refusal = yield from self.signals.prepare(request)
         runs = refusal is None and query is not None and query.state == RUNNING
         if runs and query is not None and _needs_wrapping(context, request, query):
             answer = yield from ask(context.backend, BEGIN + END, True)

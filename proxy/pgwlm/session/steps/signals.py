@@ -11,7 +11,7 @@ import json
 import re
 from typing import Final
 
-from pgwlm.session.request import Batch
+from pgwlm.session.request import Batch, Prepared, Request
 from pgwlm.session.server_connection import Tenant
 from pgwlm.session.shared import Call, Shared
 from pgwlm.session.steps.asking import Context, guarded, question, statement
@@ -40,6 +40,8 @@ _TAKE: Final = statement(f"SHOW {SIGNALLED_PIDS}".encode()) + b"".join(
 _CANCEL_COMPLETE: Final = message(b"C", b"CANCEL\0")
 _CALL: Final = re.compile(rb" (\d{1,9}\.\d{1,9})([ct]):(\d{1,10})")  # seconds into the batch
 _REFUSAL: Final = re.compile(rb"pgwlm (\w{5}): ([\w ;,]+)")  # quoted in the error of a failed cast
+_LISTS_BACKENDS: Final = re.compile(rb"pg_stat_(get_)?activity|pg_locks|pg_blocking_pids")
+_GIVES_PID: Final = re.compile(rb"pid\W*?(=\s*(any|[\d$'])|\bin\s*\(\s*[\d$'])|backend\W+\d")
 _DENIED: Final = "pgwlm 42501: permission denied to signal the process of another role"
 _NOT_NOW: Final = Verdict(
     FAILED,
@@ -101,10 +103,15 @@ class Signals:
         self._notes = b""  # that came before it was known whom the caller may signal
         self._expecting: dict[Tenant, Query] = {}  # told of a CANCEL that has not run yet
         self._wordings: dict[int, str] = {}  # of each CANCEL, by pid
+        self._has_listed_backends = False  # so it may know real pids, and not only told ones
 
-    def prepare(self, batch: Batch) -> Step[Verdict | None]:
+    def note_catalog_query(self, work: Prepared) -> None:
+        if not self._has_listed_backends:
+            self._has_listed_backends = _LISTS_BACKENDS.search(work.text.lower()) is not None
+
+    def prepare(self, request: Request) -> Step[Verdict | None]:
         """Before a batch that makes such a call."""
-        context, pools = self._context, self._context.shared.pools
+        context, pools, batch = self._context, self._context.shared.pools, request.batch
         cancels = () if batch.effects is None else batch.effects.cancels
         if cancels:
             context.expect_snapshot(batch)
@@ -112,7 +119,7 @@ class Signals:
             self._allowed = yield from self._ask_permission(batch)
         refusal: Verdict | None = None
         if self._reserved is None and (pools.is_mixed or pools.size >= pools.limit):
-            refusal = yield from self._reserve({pid for pid, _ in cancels})
+            refusal = yield from self._reserve(request, {pid for pid, _ in cancels})
         targets = _targets(context.shared, self._reserved, self._allowed)
         # The server's own error could reach the target before the caller's note is read.
         for pid, wording in cancels:
@@ -125,23 +132,25 @@ class Signals:
                 self._expecting[target] = query
         return refusal
 
-    def _reserve(self, cancelled: set[int]) -> Step[Verdict | None]:
+    def _reserve(self, request: Request, cancelled: set[int]) -> Step[Verdict | None]:
         """A CANCEL is not meant for itself, though it may run on the backend that it names."""
         context, pools = self._context, self._context.shared.pools
         if not context.backend.can_ask():
             return _NOT_NOW if context.backend.status != FAILED_TRANSACTION else None
         meant = {each.pid: each.holder for each in pools.connections()}
         answers = dict.fromkeys(meant, "t")
-        for tenant in pools.tenants():
+        text = b"" if request.work is None else request.work.text.lower()
+        lists = _LISTS_BACKENDS.search(text) is not None
+        are_real = lists and not (request.reads_system_tables or _GIVES_PID.search(text))
+        # An idle client has nothing to cancel, but one who has seen it listed may want it gone.
+        may_mean_idle = b"pg_terminate_backend" in text and (lists or self._has_listed_backends)
+        for tenant in [] if are_real else pools.tenants():
             pid = tenant.client.told_pid
             other = meant.get(pid)
             is_caller = other is not None and other.client is context.state.client
-            is_not_meant = is_caller and pid in cancelled
-            if (
-                other is None
-                or other is tenant
-                or ((is_not_meant or other.can_move()) and other.client.told_pid != pid)
-            ):
+            is_idle = other is not None and other.can_move() and not may_mean_idle
+            is_not_meant = is_idle or (is_caller and pid in cancelled)
+            if other is None or other is tenant or (is_not_meant and other.client.told_pid != pid):
                 meant[pid], answers[pid] = tenant, "t"
             else:
                 answers[pid] = self._ambiguity(pid, tenant, other)
