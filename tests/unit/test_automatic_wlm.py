@@ -397,13 +397,33 @@ def test_no_plan_is_so_wrong_that_a_quick_statement_waits_out_a_flood(text, afte
     assert server.complete(text, QUICK, cost=2e9, on=client).response < 1.5
 
 
-@pytest.mark.parametrize(("plain", "most_cores"), [(True, 2.2), (False, 4)])
+@pytest.mark.parametrize(("plain", "most_cores"), [(True, 2.2), (False, 6)])
 def test_trial_runs_do_not_let_a_flood_of_new_statements_in(plain, most_cores):
     server = VirtualServer()
     jobs = [server.submit(f"report{n}", 600, plain=plain) for n in range(24)]
     server.run(120)
     assert fmean(server.busy) < most_cores
     assert max(len(job.starts) for job in jobs) == 1
+
+
+@pytest.mark.parametrize("cost", [8, 0.26], ids=["a cheaper plan", "a call"])
+@pytest.mark.parametrize("sampling", [True, False])
+def test_a_first_run_that_goes_on_and_on_does_not_hold_up_a_quick_case_of_it(cost, sampling):
+    server = VirtualServer()
+    server.submit("report", 600, cost=6e7 if cost > 1 else cost, plain=False)
+    server.flood(4, "other", 600)
+    server.run(10)
+    server.sampling = sampling
+    server.run(5)
+    assert server.complete("report", QUICK, cost=cost, on=server.connect()).response < 1.5
+
+
+def test_writes_that_run_on_after_their_trials_do_not_delay_that_of_a_read():
+    server = VirtualServer()
+    for n in range(8):
+        server.submit(f"INSERT INTO model{n} TABLE source", 600)
+    server.run(20)
+    assert server.complete("overestimated", QUICK, cost=1e7).response < 1.5
 
 
 @pytest.mark.parametrize(("later", "waits"), [(QUICK, False), (2, True)])

@@ -92,7 +92,8 @@ class Predictor:
     def is_unknown(self, query: Query) -> bool:
         """Whether there is no evidence against it: a run, or its plan."""
         profile = self.profile(query)
-        heavy = profile.high >= BRIEF_SECONDS or not self.is_cheap(query.cost)
+        heavy = self._unfinished(profile, query.cost) >= BRIEF_SECONDS
+        heavy = heavy or not self.is_cheap(query.cost)
         return not (profile.runs or heavy or was_restarted(query))
 
     def is_doubted(self, query: Query) -> bool:
@@ -110,15 +111,19 @@ class Predictor:
         if query.client.record.heavy_seconds or was_restarted(query):
             return False
         if profile.runs == 0:
-            return profile.high < BRIEF_SECONDS
+            return self._unfinished(profile, query.cost) < BRIEF_SECONDS
         may_differ = profile.runs == 1 or profile.erratic > 0 or query.statement.kind == "copy_from"
         return may_differ and self.is_cheap(query.cost)
 
-    def has_only_a_plan(self, query: Query) -> bool:
-        """Against it."""
+    def is_uncertain(self, query: Query) -> bool:
+        """Whether all that is against it is its plan, or a few runs that no plan bears out."""
         profile = self.profile(query)
-        has_run = profile.runs > 0 or profile.high >= BRIEF_SECONDS or was_restarted(query)
-        return not (has_run or self.is_cheap(query.cost))
+        if was_restarted(query) or self.wants_plan(query) or self.is_unknown(query):
+            return False
+        if self.is_cheap(query.cost):  # with a shorter prediction, its turn comes soon anyway
+            is_open = not profile.proven() or query.statement.kind == "copy_from"
+            return is_open and self.seconds(query) > _LONGEST_GUESS
+        return profile.runs == 0 and self._unfinished(profile, query.cost) < BRIEF_SECONDS
 
     def is_cheap(self, cost: float) -> bool:
         return cost * self.seconds_per_cost < BRIEF_SECONDS
@@ -137,11 +142,13 @@ class Predictor:
             return max(profile.typical, profile.slow_seconds, self.long_run)
         if profile.runs == 0:
             by_plan = cost * self.seconds_per_cost if cost > 0 else UNKNOWN_SECONDS
-            if not query.home.auto or (cost > 0 and by_plan >= BRIEF_SECONDS):
-                return max(by_plan, profile.high)
+            so_far = self._unfinished(profile, cost)
+            is_telling = cost > 0 and (by_plan >= BRIEF_SECONDS or so_far < profile.high)
+            if is_telling or not query.home.auto:
+                return max(by_plan, so_far)
             # A cheap plan may call anything. If it has to wait, that is because its like are long.
             alike = query.client.record.heavy_seconds or min(self._first_run, _LONGEST_GUESS)
-            return max(alike, 2 * profile.high)
+            return max(alike, 2 * so_far)
         if profile.erratic == 0 and not self._is_much_cheaper(profile, cost):
             return profile.typical
         comparable = cost > 0 and profile.slow_cost > 0
@@ -152,6 +159,11 @@ class Predictor:
         if cost > _OPAQUE_COST:
             return min(profile.typical, cost * self.seconds_per_cost)
         return max(profile.typical, query.client.record.heavy_seconds)  # nothing else tells which
+
+    def _unfinished(self, profile: Profile, cost: float) -> float:
+        """How long a first run has lasted. That says nothing of a case with a far cheaper plan."""
+        is_other_case = profile.high >= BRIEF_SECONDS and self._is_much_cheaper(profile, cost)
+        return 0.0 if is_other_case else profile.high
 
     def _looks_tiny(self, query: Query) -> bool:
         return 0 <= query.cost * self.seconds_per_cost < TINY_SECONDS and not query.overran
@@ -231,6 +243,8 @@ class Predictor:
         profile = self.profile(query)
         if profile.runs == 0:
             profile.high = max(profile.high, seconds / self.crowding)
+            if query.cost > 0 and seconds / self.crowding >= BRIEF_SECONDS:
+                profile.slow_cost = min(query.cost, profile.slow_cost or query.cost)
 
     def _calibrate(self, profile: Profile, cost: float, seconds: float) -> None:
         if seconds > SHORT_SECONDS:
