@@ -154,6 +154,48 @@ def test_a_held_cursor_is_still_watched_after_a_fetch_was_refused(proxy, gate):
     assert len(client.query("FETCH ALL c").rows) == 100
 
 
+@pytest.mark.parametrize(
+    ("opening", "recovery"),
+    [
+        ("DECLARE c CURSOR WITH HOLD FOR {}", "SELECT"),
+        ("DECLARE c CURSOR WITH HOLD FOR {}|BEGIN", "ROLLBACK"),
+        ("BEGIN|DECLARE c CURSOR FOR {}|SAVEPOINT s", "ROLLBACK TO s"),
+    ],
+)
+@pytest.mark.parametrize("extended", [False, True])
+def test_a_cursor_does_not_go_on_past_the_rows_that_a_limit_held_back(
+    proxy, opening, recovery, extended
+):
+    client = proxy(queue("q", 1, rule("too_many", "abort", "return_row_count > 100"))).wire()
+
+    def fetch(count):
+        sql = f"FETCH {count} FROM c"
+        return client.exchange(wire.extended(sql), wire.SYNC) if extended else client.query(sql)
+
+    for sql in opening.format("SELECT generate_series(1, 1000)").split("|"):
+        client.query(sql)
+    assert fetch(200).sqlstate == "57014"
+    for _ in range(2):
+        client.query(recovery)
+        assert fetch(1).sqlstate == "55000"
+    client.query(recovery)
+    assert client.query("CLOSE c").sqlstate is None
+    client.query("DECLARE c CURSOR WITH HOLD FOR SELECT 7")
+    assert fetch(1).rows == [("7",)]
+
+
+def test_a_function_may_reopen_a_cursor_that_a_limit_stopped_in_an_earlier_transaction(db, proxy):
+    db.execute(
+        "CREATE FUNCTION numbers(c refcursor) RETURNS void LANGUAGE plpgsql"
+        " AS 'BEGIN OPEN c FOR SELECT generate_series(1, 1000); END'"
+    )
+    client = proxy(queue("q", 1, rule("too_many", "abort", "return_row_count > 100"))).wire()
+    for count, sqlstate in [(200, "57014"), (50, None)]:
+        client.query("BEGIN; SELECT numbers('c')")
+        assert client.query(f"FETCH {count} FROM c").sqlstate == sqlstate
+        client.query("ROLLBACK")
+
+
 def test_abort_spares_loads_unless_the_rule_asks(db, proxy):
     db.execute("CREATE TABLE t (n int)")
     slow = "query_execution_time > 50ms"

@@ -256,6 +256,7 @@ class Attempt:
         """The backend has stopped working on the query: finish it, or park it with its cursor."""
         context, query, name = self._context, self.query, self._cursor
         state, statement, writes = context.state, query.statement, self.request.batch.writes
+        lost_rows = self.state == CUT and self.request.resumes
         self.abandon()
         # A COMMIT fires triggers only after a write.
         harmless = not state.has_written if query.run.supervised else query.purity >= EFFECT_FREE
@@ -273,7 +274,10 @@ class Attempt:
             state.cursors.park(name, query, context.backend.status != IDLE, now)
             return
         context.manager.finish(query, self._outcome, now)
-        if name is not None and state.cursors.parked and state.cursors.parked.get(name) is query:
+        if name is not None and lost_rows:
+            is_held = statement.with_hold or context.backend.status == IDLE
+            state.cursors.cut(name, query, is_held, now)
+        elif name is not None and state.cursors.parked and state.cursors.parked.get(name) is query:
             state.cursors.close(name, now)
 
     def end(self, outcome: int, verdict: Verdict | None, now: float) -> None:

@@ -12,6 +12,7 @@ class Cursors:
         # Those of the open transaction, so that its end need not look at every held cursor.
         self._transient: set[bytes] = set()
         self._unfilled: set[bytes] = set()  # WITH HOLD: the COMMIT will run them to their end
+        self._cut: set[bytes] = set()
 
     def park(self, name: bytes, query: Query, in_transaction: bool, now: float) -> None:
         if self.parked.get(name) is not query:
@@ -23,6 +24,17 @@ class Cursors:
                 self._unfilled.add(name)
         self._manager.park(query, now)
 
+    def cut(self, name: bytes, query: Query, is_held: bool, now: float) -> None:
+        """The server has moved past rows that the client never got, so it must fetch no more."""
+        self.close(name, now)
+        self.parked[name] = query
+        self._cut.add(name)
+        if not is_held:
+            self._transient.add(name)
+
+    def is_cut(self, name: bytes | None) -> bool:
+        return name in self._cut
+
     def to_fill(self) -> bytes | None:
         return min(self._unfilled) if self._unfilled else None
 
@@ -31,6 +43,7 @@ class Cursors:
             query = self.parked.pop(each, None)
             self._transient.discard(each)
             self._unfilled.discard(each)
+            self._cut.discard(each)
             if query is not None:
                 self._manager.finish(query, COMPLETED, now)
 

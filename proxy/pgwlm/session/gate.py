@@ -66,6 +66,12 @@ GAVE_UP: Final = Verdict(DISCONNECTED, QUERY_CANCELED, "its client gave up waiti
 _REPLICA_LOST: Final = Verdict(
     FAILED, "40001", "the replica that was running the statement was lost", "", "Run it again."
 )
+_CURSOR_CUT: Final = Verdict(
+    FAILED,
+    "55000",
+    "the cursor cannot go on, because a limit stopped an earlier fetch",
+    hint="Close the cursor and declare it again.",
+)
 _MAX_PADDING: Final = 16 << 20
 _LULL_SECONDS: Final = 0.05  # a Bind usually follows the answer to its Parse within this
 
@@ -182,6 +188,9 @@ class Gate(Listener):
             if _may_be_work(request, backend):
                 if backend.outstanding and request.work is not None:
                     return False  # an error among those replies would make the server skip it
+                if request.resumes and context.state.cursors.is_cut(request.cursor):
+                    self.refuse(_CURSOR_CUT)
+                    return True
                 if context.state.labels_are_stale and _needs_labels(request) and backend.can_ask():
                     self._step = labels.read_back(context)
                     return True
