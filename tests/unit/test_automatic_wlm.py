@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from pgwlm.wlm.auto.predictor import GENERATION
-from pgwlm.wlm.query import COMPLETED
+from pgwlm.wlm.query import CANCELLED, COMPLETED
 from tests.unit.virtual_server import VirtualServer, ended
 
 SEEDS = pytest.mark.parametrize("seed", range(3))
@@ -424,6 +424,27 @@ def test_writes_that_run_on_after_their_trials_do_not_delay_that_of_a_read():
         server.submit(f"INSERT INTO model{n} TABLE source", 600)
     server.run(20)
     assert server.complete("overestimated", QUICK, cost=1e7).response < 1.5
+
+
+@pytest.mark.parametrize(("text", "user"), [("INSERT INTO t", "app"), ("UPDATE t", "etl")])
+def test_one_users_build_does_not_use_up_the_trials_of_other_writes(text, user):
+    server = VirtualServer()
+    for n in range(8):
+        server.submit(f"INSERT INTO model{n} TABLE source", 600, user="etl")
+    server.run(20)
+    jobs = [server.submit(f"{text}{n}", QUICK, cost=1e7, user=user) for n in range(5)]
+    server.run(3)
+    assert len(ended(jobs)) == 5
+
+
+def test_a_run_that_was_cancelled_does_not_cost_a_quick_case_its_trial():
+    server = VirtualServer()
+    wide = server.submit("report", 600, cost=1e7)
+    server.run(1)
+    wide.end(CANCELLED)
+    server.flood(4, "other", 600)
+    server.run(20)
+    assert server.complete("report", QUICK, cost=1e7, on=server.connect()).response < 1.5
 
 
 @pytest.mark.parametrize(("later", "waits"), [(QUICK, False), (2, True)])

@@ -115,15 +115,17 @@ class Predictor:
         may_differ = profile.runs == 1 or profile.erratic > 0 or query.statement.kind == "copy_from"
         return may_differ and self.is_cheap(query.cost)
 
-    def is_uncertain(self, query: Query) -> bool:
-        """Whether all that is against it is its plan, or a few runs that no plan bears out."""
+    def is_uncertain(self, query: Query, one_like_it_runs: bool) -> bool:
+        """Whether only its plan is against it, or a long wait would rest on unproven runs."""
         profile = self.profile(query)
         if was_restarted(query) or self.wants_plan(query) or self.is_unknown(query):
             return False
-        if self.is_cheap(query.cost):  # with a shorter prediction, its turn comes soon anyway
-            is_open = not profile.proven() or query.statement.kind == "copy_from"
-            return is_open and self.seconds(query) > _LONGEST_GUESS
-        return profile.runs == 0 and self._unfinished(profile, query.cost) < BRIEF_SECONDS
+        if profile.runs == 0 and self._unfinished(profile, query.cost) < BRIEF_SECONDS:
+            return True
+        if one_like_it_runs and not self.is_cheap(query.cost):
+            return False  # that one bears the plan out
+        is_open = not profile.proven() or query.statement.kind == "copy_from"
+        return is_open and self.seconds(query) > _LONGEST_GUESS
 
     def is_cheap(self, cost: float) -> bool:
         return cost * self.seconds_per_cost < BRIEF_SECONDS
