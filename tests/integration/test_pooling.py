@@ -1,6 +1,7 @@
 """Backends that pass between clients: nothing is lost, and nothing reaches the next client."""
 
 import asyncio
+from random import Random
 
 import asyncpg
 import psycopg
@@ -256,6 +257,26 @@ def test_lastval_is_never_another_clients(db, proxy, mode):
         assert value(third, "BEGIN; SELECT nextval('s'); SELECT lastval()") == "2"
 
 
+def test_lastval_is_never_an_earlier_one_and_no_return_to_a_backend_leaks_it(db, proxy):
+    db.execute("CREATE SEQUENCE s")
+    p = proxy(pool("transaction", 2))
+    clients, random = [p.wire() for _ in range(4)], Random(1)
+    drawn, blocker = {}, None
+    for _ in range(300):
+        client, choice = random.choice(clients), random.random()
+        if choice < 0.3 and blocker in (None, client):  # it keeps the others off one backend
+            client.query("COMMIT" if blocker else "BEGIN; SELECT 1")
+            blocker = None if blocker else client
+        elif client is blocker:
+            continue
+        elif choice < 0.5:
+            drawn[client] = value(client, "SELECT nextval('s')")
+        elif choice < 0.8:
+            client.query("SELECT count(*) FROM pg_am")
+        else:
+            assert client.query("SELECT lastval()").rows in ([], [(drawn.get(client),)])
+
+
 @BOTH
 def test_a_changed_default_a_changed_password_and_a_dropped_role_act_as_they_do_directly(
     db, proxy, mode
@@ -442,6 +463,55 @@ def test_state_that_hides_in_functions_or_names_stays_with_its_client(db, proxy,
     owner.query(make)
     wait_until(lambda: pinned(p) == 1)
     assert [each.query(check).rows == [(expected,)] for each in [*others, owner]] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("definition", "write"),
+    [
+        ("CREATE VIEW v AS SELECT 1 WHERE pg_try_advisory_lock(7)", "INSERT INTO t TABLE v"),
+        ("ALTER TABLE t ADD taken bool DEFAULT pg_try_advisory_lock(7)", "INSERT INTO t SELECT 1"),
+        ("ALTER TABLE t ADD CHECK (pg_try_advisory_lock(7))", "INSERT INTO t SELECT 1"),
+    ],
+)
+def test_a_lock_that_a_plain_write_takes_unseen_stays_with_its_client(
+    db, proxy, table, definition, write
+):
+    db.execute(definition)
+    p = proxy(pool("transaction", 2))
+    owner, *others = (p.wire() for _ in range(3))
+    assert owner.query(write).error is None
+    wait_until(lambda: pinned(p) == 1)
+    freed = [value(each, "SELECT pg_advisory_unlock(7)") for each in [*others, owner]]
+    assert freed == ["f", "f", "t"]
+
+
+def test_a_custom_setting_that_a_prepared_statement_made_goes_with_its_client(proxy):
+    p = proxy(pool("transaction", 1))
+    owner, other = p.wire(), p.wire()
+    owner.query("PREPARE p AS SELECT set_config('app.x', $1, false)")
+    wait_until(lambda: pinned(p) == 1)
+    owner.query("EXECUTE p('kept')")
+    owner.query("DEALLOCATE p")
+    assert [value(each, "SHOW app.x") for each in (other, owner)] == ["", "kept"]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "last_words",
+    [
+        ["SET idle_session_timeout = '1s'"],
+        ["SET idle_in_transaction_session_timeout = '1s'", "BEGIN"],
+    ],
+)
+def test_the_idle_timeout_of_a_client_that_has_left_ends_no_backend(db, proxy, mode, last_words):
+    p = proxy(pool(mode, 1))
+    stayer, leaver, witness = p.wire(), p.wire(), db.wire()
+    for sql in last_words:
+        leaver.query(sql)
+    leaver.close()
+    witness.query("SET idle_session_timeout = '1500ms'")
+    wait_until(lambda: not db.value(f"SELECT count(*) FROM pg_stat_get_activity({witness.pid})"))
+    assert value(stayer, "SELECT 1") == "1"
 
 
 def test_words_that_keep_state_only_in_other_languages_pin_no_writer(db, proxy):

@@ -47,6 +47,7 @@ _UNMOVABLE: Final = frozenset(
 _HIDDEN: Final = frozenset(
     {"dynamic_library_path", "extension_control_path", "session_preload_libraries"}
 )
+_IDLE_TIMEOUT: Final = "idle_session_timeout"
 _DML: Final = ("insert", "update", "delete", "merge")
 _COMPUTED_NAME: Final = re.compile(rb"set_config\W*?\((?!\s*('[\w.$]+'|\$\d+)[\s:a-z_.]*,)")
 _BLOCK_MAY_MARK: Final = re.compile(rb"set_config|\bset\s+(\w+\s+)?\S+\.|dblink|plp[ey]")
@@ -90,11 +91,12 @@ class Belongings:
         is_fixed = self.mode == "session"
         self.bound_by = "session mode" if is_fixed else ""  # why it can never leave its backend
         self.left_behind = ""  # why it could not, when the server was last asked
-        self.has_used = False  # it has run more than reads on its present backend
         self.has_parsed = False  # in a transaction that has otherwise only begun
         self._context = context
         self.application_name = context.state.client.application_name  # at login
         self._role = ""  # at login
+        self._has_used = False  # it has run more than reads on its present backend
+        self._traces = object()  # its latest; any that it left earlier are out of date
         self._names: set[str] = set()  # of settings that pg_settings does not show
         self._unjudged: dict[int, Prepared] = {}  # reads that it has run, by fingerprint
         self._unjudged_bytes = 0
@@ -132,6 +134,10 @@ class Belongings:
         """Other than one that has only begun."""
         return self._context.backend.status != IDLE and not self._has_only_begun
 
+    def may_time_out(self) -> bool:
+        """Whether the server may end its backend for being idle, and would not end the others."""
+        return self._has_only_begun or _IDLE_TIMEOUT in self.settings
+
     def names_after(self, request: Request | None) -> frozenset[str]:
         """The custom parameters that exist for it, once the request has run."""
         effects = None if request is None else request.batch.effects
@@ -164,7 +170,7 @@ class Belongings:
     def _note_names(self, request: Request, effects: Effects) -> None:
         is_lost = any(len(name) > messages.MAX_NAME or not name.isascii() for name in effects.sets)
         is_lost |= ANY_SETTING in effects.sets and b'u&"' in request.data().lower()
-        self.has_used |= ANY_SETTING in effects.sets
+        self._has_used |= ANY_SETTING in effects.sets
         self._names.update(
             [
                 WLM_SETTINGS.get(name, name)
@@ -220,6 +226,8 @@ class Belongings:
             context.state.settings_changed({ANY_SETTING})
         if not self.is_known():
             yield from self.find_out()
+        if _IDLE_TIMEOUT in self.settings:
+            yield from ask(context.backend, messages.query(f"RESET {_IDLE_TIMEOUT}".encode()))
         if not self.pinned_by() or self._has_marked:
             return
         is_auto = self.mode == "auto"
@@ -237,11 +245,15 @@ class Belongings:
         contents.settings, contents.parameters = self.settings, self._context.state.parameters
         contents.statements = self._context.state.prepared.on_backend()
         contents.has_begun = self._has_only_begun
+        if self._has_used:
+            self._traces = object()
+        # What the catalog said of its reads may be seconds old, and `auto` takes no chance.
+        if self._has_used or self.mode == "auto":
+            contents.traces, self._has_used = self._traces, False
 
-    def restore(self, contents: Contents, needs_reset: bool) -> Step[str] | None:
+    def restore(self, contents: Contents) -> Step[str] | None:
         """The step that makes a backend this client's own. It returns why that failed."""
         state, name = self._context.state, self._context.state.client.application_name
-        self.has_used = self.has_used and not needs_reset
         wanted = self.settings
         there = contents.application_name
         if (wanted.get("application_name", there) if wanted else there) != name:
@@ -249,7 +261,9 @@ class Belongings:
         self.settings = wanted
         closing = state.prepared.adopt(contents.statements)
         sql = b"COMMIT;" if contents.has_begun else b""
-        if needs_reset or wanted != contents.settings:
+        is_foreign = contents.traces is not None and contents.traces is not self._traces
+        if is_foreign or wanted != contents.settings:
+            contents.traces = None
             sql += _RESET + (restoring(wanted) if wanted else b"")
         if not (closing or sql or self._opening):
             return None
@@ -317,7 +331,7 @@ class Belongings:
         hides_name = ANY_SETTING in known.sets and b"set_config" in work.text.lower()
         hides_name = hides_name and not work.sets_bound_names()
         if known.light and level == IMPURE and not (known.writes or hides_name):
-            self._must_ask = self.has_used = True
+            self._must_ask = self._has_used = True
         else:
             is_plain = known.kind in _DML and known.count == 1
             is_plain = is_plain and b"advisory" not in work.text.lower()
@@ -334,7 +348,7 @@ class Belongings:
         self._must_ask, self._unweighed = self._must_ask or may_have_left, 0
 
     def _ran(self, what: str, is_plain_write: bool) -> None:
-        self.has_used = True
+        self._has_used = True
         self._unweighed = max(self._unweighed, _WROTE if is_plain_write else _RAN_ANYTHING)
         if self.mode != "transaction":
             self.bound_by, self._unjudged = what, {}
@@ -350,11 +364,12 @@ class Belongings:
             return
         found: dict[str, str | None] = json.loads(bytes.fromhex(answer.rows[0][0].decode()))
         self.settings = {name: value for name, value in found.items() if value is not None}
-        self._names.intersection_update(self.settings)
         if self.settings["role"] == self._role:
             del self.settings["role"]
         if self._must_ask:
             self.left_behind = answer.rows[1][0].decode()
+        if not self.left_behind:  # or else a PREPARE may yet set one
+            self._names.intersection_update(self.settings)
         state.load_labels(answer.rows[1 + int(self._must_ask) :])
         self._must_ask, self._settings_read_at = False, state.changes
         if answer.rows[0][1] == b"t" and not self.left_behind:  # perhaps set with borrowed rights

@@ -19,7 +19,7 @@ class Contents:
         self.statements: dict[bytes, Prepared] = {}
         self.names = NO_NAMES  # custom parameters, whose existence no reset undoes
         self.has_begun = False  # a transaction that has run nothing
-        self.used_by: Tenant | None = None  # it may have left something, so others need a reset
+        self.traces: object = None  # stands for what a client may have left, such as its lastval
 
     def define(self, names: frozenset[str]) -> None:
         if names and names != self.names:

@@ -76,9 +76,6 @@ class Tenancy(Tenant):
         connection, self.connection, self.foreign = self.connection, None, NO_NAMES
         if connection is not None and not self._is_new:
             self._belongings.leave_on(connection.contents)
-            # What the catalog said of its reads may be seconds old, and `auto` takes no chance.
-            is_used = self._belongings.has_used or self._belongings.mode == "auto"
-            connection.contents.used_by = self if is_used else None
         self._backend.use(None)
         self._context.manager.change_backend(self.client, None)
 
@@ -185,11 +182,12 @@ class Tenancy(Tenant):
     def hand_back(self) -> Step[None]:
         """For a client that has left: make its backend fit for those that have none."""
         belongings, connection, pool = self._belongings, self.connection, self.pool
-        if connection is None or pool is None or self._resting:
+        if connection is None or pool is None or (self._resting and not belongings.may_time_out()):
             return
         is_needed = len(pool.tenants) > len(pool.connections)
         backend = self._backend
         if is_needed and backend.state == backends.IDLE and backend.is_between_statements():
+            self._resting = False
             yield from belongings.discard()
             is_fit = belongings.is_known() and not belongings.pinned_by()
             self._resting = is_fit and backend.status == IDLE
@@ -232,7 +230,7 @@ class Tenancy(Tenant):
         self._resting = False
         if self._is_new:
             contents = connection.contents
-            step = self._belongings.restore(contents, contents.used_by not in (None, self))
+            step = self._belongings.restore(contents)
             problem = "" if step is None else (yield from step)
             self._is_new = False
             if problem:

@@ -1,6 +1,7 @@
 """What the user-written functions of a database could leave on a backend, judged by their words.
 
-A write can reach any of them through a trigger, so the answer is for the database as a whole.
+A write can reach any of them through a trigger, so the answer is for the database as a whole. It
+also covers the built-in functions that views, defaults and the like call.
 """
 
 from typing import Final
@@ -33,6 +34,22 @@ FROM pg_proc p JOIN pg_language l ON l.oid = prolang,
     coalesce(pg_get_function_sqlbody(p.oid), prosrc) body
 WHERE p.oid >= 16384 AND lanname <> 'internal' AND NOT EXISTS (
     SELECT FROM pg_depend WHERE classid = p.tableoid AND objid = p.oid AND deptype = 'e')""")
+# No dependency on a built-in is recorded. 288_ are the advisory locks, 2078 is set_config and 1599
+# setseed. Where there is too much to search quickly, the server is asked after each write instead.
+_ASK_OF_EXPRESSIONS: Final = statement(b"""
+WITH stored(tree) AS NOT MATERIALIZED (
+    SELECT ev_qual FROM pg_rewrite WHERE oid >= 16384
+    UNION ALL SELECT ev_action FROM pg_rewrite WHERE oid >= 16384
+    UNION ALL SELECT adbin FROM pg_attrdef
+    UNION ALL SELECT conbin FROM pg_constraint
+    UNION ALL SELECT typdefaultbin FROM pg_type WHERE typtype = 'd'
+    UNION ALL SELECT tgqual FROM pg_trigger
+    UNION ALL SELECT polqual FROM pg_policy
+    UNION ALL SELECT polwithcheck FROM pg_policy)
+SELECT CASE WHEN (SELECT sum(pg_column_size(tree)) FROM stored) > 2e6 THEN 1 ELSE (
+    SELECT coalesce(bit_or((body LIKE '%:funcid 288_ %')::int
+        | (body LIKE '%:funcid 2078 %')::int * 3 | (body LIKE '%:funcid 1599 %')::int * 4), 0)
+    FROM (SELECT tree::text || '' AS body FROM stored OFFSET 0) unpacked) END""")
 
 
 def known(context: Context) -> int:
@@ -48,10 +65,10 @@ def ask(context: Context) -> Step[int]:
     """Without an answer, they are taken to do all but keep state, which would pin for good."""
     answers = _answers(context)
     if _KEY not in answers:
-        rows = yield from question(context, Batch(), _ASK)
+        rows = yield from question(context, Batch(), _ASK + _ASK_OF_EXPRESSIONS)
         if not rows:
             return LEAVE_OBJECTS | DEFINE_SETTINGS
-        context.shared.remember_purity(answers, _KEY, int(rows[0][0]))
+        context.shared.remember_purity(answers, _KEY, int(rows[0][0]) | int(rows[1][0]))
         names = sorted({name.decode() for name in rows[0][1].split() if name.isascii()})
         context.shared.set_by_functions[context.state.client.database] = names[:_MOST_NAMES]
     return answers[_KEY]
