@@ -1,7 +1,6 @@
 """Backends that pass between clients: nothing is lost, and nothing reaches the next client."""
 
 import asyncio
-from random import Random
 
 import asyncpg
 import psycopg
@@ -257,24 +256,23 @@ def test_lastval_is_never_another_clients(db, proxy, mode):
         assert value(third, "BEGIN; SELECT nextval('s'); SELECT lastval()") == "2"
 
 
-def test_lastval_is_never_an_earlier_one_and_no_return_to_a_backend_leaks_it(db, proxy):
-    db.execute("CREATE SEQUENCE s")
-    p = proxy(pool("transaction", 2))
-    clients, random = [p.wire() for _ in range(4)], Random(1)
-    drawn, blocker = {}, None
-    for _ in range(300):
-        client, choice = random.choice(clients), random.random()
-        if choice < 0.3 and blocker in (None, client):  # it keeps the others off one backend
-            client.query("COMMIT" if blocker else "BEGIN; SELECT 1")
-            blocker = None if blocker else client
-        elif client is blocker:
-            continue
-        elif choice < 0.5:
-            drawn[client] = value(client, "SELECT nextval('s')")
-        elif choice < 0.8:
-            client.query("SELECT count(*) FROM pg_am")
-        else:
-            assert client.query("SELECT lastval()").rows in ([], [(drawn.get(client),)])
+def test_lastval_is_not_an_earlier_one_after_a_return_to_a_backend(db, proxy, table):
+    db.execute("CREATE SEQUENCE s; CREATE FUNCTION draw() RETURNS int RETURN nextval('s')")
+    p = proxy(pool("transaction", 3, ""))
+    draw, hold = "SELECT draw()", "BEGIN; INSERT INTO t VALUES (0)"
+    owner, blocker, second_blocker, other = (p.wire() for _ in range(4))
+    blocker.query(hold)
+    second_blocker.query(hold)
+    assert value(owner, draw) == "1"  # on the backend that is kept for short statements
+    wait_until(lambda: p.metric("pgwlm_backends", state="free") == 1)
+    write = background(value, owner, f"INSERT INTO t {draw} RETURNING *")
+    wait_until(lambda: p.metric("pgwlm_backend_waiting") == 1)
+    blocker.query("COMMIT")
+    assert write.result() == "2"
+    wait_until(lambda: p.metric("pgwlm_backends", state="free") == 2)
+    blocker.query(hold)
+    assert owner.query("SELECT lastval()").rows in ([], [("2",)])
+    assert other.query("SELECT lastval()").rows == []
 
 
 @BOTH
@@ -508,6 +506,7 @@ def test_the_idle_timeout_of_a_client_that_has_left_ends_no_backend(db, proxy, m
     stayer, leaver, witness = p.wire(), p.wire(), db.wire()
     for sql in last_words:
         leaver.query(sql)
+    wait_until(lambda: p.metric("pgwlm_backends", state="free") == 1)
     leaver.close()
     witness.query("SET idle_session_timeout = '1500ms'")
     wait_until(lambda: not db.value(f"SELECT count(*) FROM pg_stat_get_activity({witness.pid})"))
