@@ -357,6 +357,23 @@ def test_a_pid_that_the_server_listed_means_the_client_that_has_that_backend(db,
     assert [value(each, "SELECT 1") for each in clients.values()] == ["1", "1"]
 
 
+@BOTH
+def test_terminating_a_roles_backends_also_ends_its_clients_that_have_none(db, proxy, gate, mode):
+    p = proxy(pool(mode, 5))
+    admin, bystander = p.wire(db.role("dba", options="LOGIN SUPERUSER")), p.wire(db.role("bob"))
+    clients = [p.wire() for _ in range(8)]
+    clients[0].send(wire.query(gate.sql))
+    gate.wait()
+    sweep = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE usename = 'alice' AND pid <> pg_backend_pid()"""
+    assert bystander.query(sweep).sqlstate == "42501"
+    assert value(clients[7], "SELECT 1") == "1"
+    assert admin.query(sweep).rows == [("t",)] * 3
+    assert [each.read_to_end().sqlstate for each in clients] == ["57P01"] * 8
+    wait_until(lambda: backends(db) == 0)
+    assert value(bystander, "SELECT 1") == "1"
+
+
 def test_rules_samples_and_history_follow_the_client(db, proxy, gate):
     db.install()
     rule = (

@@ -11,6 +11,7 @@ import json
 import re
 from typing import Final
 
+from pgwlm.session.pools import Pool
 from pgwlm.session.request import Batch, Prepared, Request
 from pgwlm.session.server_connection import Tenant
 from pgwlm.session.shared import Call, Shared
@@ -30,7 +31,7 @@ from pgwlm.wire.messages import (
     error_response,
     message,
 )
-from pgwlm.wlm.query import CANCELLED, FAILED, Query, Verdict
+from pgwlm.wlm.query import CANCELLED, FAILED, Client, Query, Verdict
 
 USER_CANCEL: Final = Verdict(CANCELLED, QUERY_CANCELED, "canceling statement due to user request")
 
@@ -42,6 +43,10 @@ _CALL: Final = re.compile(rb" (\d{1,9}\.\d{1,9})([ct]):(\d{1,10})")  # seconds i
 _REFUSAL: Final = re.compile(rb"pgwlm (\w{5}): ([\w ;,]+)")  # quoted in the error of a failed cast
 _LISTS_BACKENDS: Final = re.compile(rb"pg_stat_(get_)?activity|pg_locks|pg_blocking_pids")
 _GIVES_PID: Final = re.compile(rb"pid\W*?(=\s*(any|[\d$'])|\bin\s*\(\s*[\d$'])|backend\W+\d")
+_PICKS_SESSIONS: Final = re.compile(
+    rb"\b(application_name|(client|wait|state|query|xact|leader)(_\w+)?|backend_(start|x\w+)"
+    rb"|pg_locks|pg_blocking_pids|limit|fetch)\b"
+)
 _DENIED: Final = "pgwlm 42501: permission denied to signal the process of another role"
 _NOT_NOW: Final = Verdict(
     FAILED,
@@ -84,6 +89,12 @@ def _targets(
     return {pid: each for pid, each in meant.items() if each.login in (logins or ())}
 
 
+def _others_in(pool: Pool, caller: Client) -> tuple[set[int], list[Tenant]]:
+    tenants = [each for each in pool.tenants if each.client is not caller]
+    pids = {each.pid for each in pool.connections if each.pid != caller.pid}
+    return pids if tenants else set(), tenants
+
+
 def _cancelled(shared: Shared, query: Query, wording: str) -> Verdict:
     number = shared.manager.journal.number(query)
     text = wording or f"Query ({number}) cancelled on user's request"
@@ -96,6 +107,8 @@ class Signals:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._reserved: dict[int, Tenant] | None = None  # None while every pid means what it did
+        # For a call that picks by database or role alone: each pool's pids, and its clients.
+        self._sweeps: list[tuple[set[int], list[Tenant]]] = []
         self._allowed: set[str] | None = None  # logins whose backends the caller may signal
         self._completion: bytes | None = (
             None  # replaces that of the proxy's DO block, while it runs
@@ -142,6 +155,8 @@ class Signals:
         text = b"" if request.work is None else request.work.text.lower()
         lists = _LISTS_BACKENDS.search(text) is not None
         are_real = lists and not (request.reads_system_tables or _GIVES_PID.search(text))
+        if are_real and not _PICKS_SESSIONS.search(text):
+            self._sweeps = [_others_in(pool, context.state.client) for pool in pools.all.values()]
         # An idle client has nothing to cancel, but one who has seen it listed may want it gone.
         may_mean_idle = b"pg_terminate_backend" in text and (lists or self._has_listed_backends)
         for tenant in [] if are_real else pools.tenants():
@@ -196,7 +211,7 @@ class Signals:
         for target, query in self._expecting.items():
             target.client.owner.expect_cancel(query, None)
         self._reserved = self._allowed = self._completion = None
-        self._notes, self._expecting, self._wordings = b"", {}, {}
+        self._notes, self._expecting, self._wordings, self._sweeps = b"", {}, {}, []
 
     def _deliver(self, notes: bytes, sent_at: float) -> None:
         if self._allowed is None:
@@ -213,6 +228,12 @@ class Signals:
             else:
                 self._expecting.pop(target, None)
                 target.client.owner.signalled(terminates, at, self._reserved is None)
+        # It also means the clients that have no backend just now, and so are not listed.
+        terminated = {int(digits) for _, kind, digits in calls if kind == b"t"}
+        for pids, tenants in self._sweeps:
+            if pids and pids <= terminated and tenants[0].login in self._allowed:
+                for tenant in tenants:
+                    tenant.client.owner.signalled(True, sent_at, False)
         elsewhere = self._context.shared.elsewhere
         if for_others and elsewhere is not None:
             elsewhere.signal(for_others, self._allowed)
