@@ -447,6 +447,28 @@ def test_a_run_that_was_cancelled_does_not_cost_a_quick_case_its_trial():
     assert server.complete("report", QUICK, cost=1e7, on=server.connect()).response < 1.5
 
 
+@pytest.mark.parametrize(("is_new", "most_seconds"), [(True, 0.2), (False, 1.5)])
+def test_one_slow_call_does_not_make_a_functions_quick_calls_wait_out_a_flood(is_new, most_seconds):
+    server = VirtualServer()
+    server.complete("call", QUICK, times=30, cost=0.26, plain=False)
+    client = server.connect()
+    server.complete("call", 4, cost=0.26, plain=False, on=client)
+    server.flood(8, "report", 600)
+    server.run(1)
+    client = server.connect() if is_new else client
+    assert server.complete("call", QUICK, cost=0.26, plain=False, on=client).response < most_seconds
+
+
+def test_a_held_cursor_that_has_been_filled_does_not_wait_again_for_its_first_rows():
+    server, _ = flooded()
+    cursor = server.submit("DECLARE c CURSOR WITH HOLD FOR TABLE sorted", 99, cost=1e6)
+    server.run_until(lambda: cursor.running)
+    server.run(2)
+    cursor.park()
+    cursor.send()
+    assert cursor.running
+
+
 @pytest.mark.parametrize(("later", "waits"), [(QUICK, False), (2, True)])
 def test_a_fetch_is_judged_by_the_one_before_it_unless_that_was_the_first(later, waits):
     server, _ = flooded()

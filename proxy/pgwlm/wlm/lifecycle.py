@@ -43,7 +43,8 @@ def change(query: Query, ticket: Ticket, now: float) -> None:
     elif old == RUNNING:
         run = query.run
         run.seconds += now - query.since
-        if ticket.state == PARKED and run.rows:  # the first rows may have needed a sort
+        is_filled = query.statement.with_hold and not query.client.in_transaction
+        if ticket.state == PARKED and (run.rows or is_filled):  # any sorting has been done
             run.next_fetch = now - query.since if run.next_fetch >= 0 else 0.0
     query.ticket = ticket
     query.since = now

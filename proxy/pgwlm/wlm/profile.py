@@ -22,6 +22,7 @@ class Profile:
         self.brief = False
 
         self.erratic = 0  # runs to go
+        self.was_brief = False  # in its last run, or in any while it has been erratic
         self.slow_seconds = 0.0  # a slow run, and its plan's cost if that is known
         self.slow_cost = 0.0
         self.strikes = 0  # overruns while it has been erratic

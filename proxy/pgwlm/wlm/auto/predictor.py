@@ -97,10 +97,11 @@ class Predictor:
         return not (profile.runs or heavy or was_restarted(query))
 
     def is_doubted(self, query: Query) -> bool:
-        """Whether it may be quick, its connection has just been, and its runs don't all agree."""
+        """Whether it may be quick, and either its connection or some of its runs have been."""
         profile = self.profile(query)
         is_open = profile.runs == 0 or profile.erratic > 0
-        return query.client.record.quick > 0 and is_open and self.may_be_quick(query)
+        was_quick = query.client.record.quick > 0 or profile.was_brief
+        return was_quick and is_open and self.may_be_quick(query)
 
     def may_be_quick(self, query: Query) -> bool:
         """Whether only weak evidence is against it.
@@ -122,6 +123,8 @@ class Predictor:
             return False
         if profile.runs == 0 and self._unfinished(profile, query.cost) < BRIEF_SECONDS:
             return True
+        if profile.was_brief and self.is_cheap(query.cost):
+            return True  # its arguments decide
         if one_like_it_runs and not self.is_cheap(query.cost):
             return False  # that one bears the plan out
         is_open = not profile.proven() or query.statement.kind == "copy_from"
@@ -283,6 +286,7 @@ def _note_run(profile: Profile, seconds: float) -> None:
         if profile.erratic == 0:
             profile.strikes = 0
             profile.slow_cost = profile.slow_seconds = 0.0
+    profile.was_brief = seconds < BRIEF_SECONDS or (profile.was_brief and profile.erratic > 0)
     profile.runs += 1
     profile.barred = max(0, profile.barred - 1)
     profile.typical += weight * (seconds - profile.typical)
