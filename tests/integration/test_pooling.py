@@ -364,11 +364,12 @@ def test_terminating_a_roles_backends_also_ends_its_clients_that_have_none(db, p
     clients = [p.wire() for _ in range(8)]
     clients[0].send(wire.query(gate.sql))
     gate.wait()
-    sweep = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-        WHERE usename = 'alice' AND pid <> pg_backend_pid()"""
+    sweep = """SELECT pg_terminate_backend(pid), state FROM pg_stat_activity
+        WHERE usename = 'alice' AND pid <> pg_backend_pid()
+        AND coalesce(backend_type, 'client backend') = 'client backend'"""
     assert bystander.query(sweep).sqlstate == "42501"
     assert value(clients[7], "SELECT 1") == "1"
-    assert admin.query(sweep).rows == [("t",)] * 3
+    assert [row[0] for row in admin.query(sweep).rows] == ["t"] * 3
     assert [each.read_to_end().sqlstate for each in clients] == ["57P01"] * 8
     wait_until(lambda: backends(db) == 0)
     assert value(bystander, "SELECT 1") == "1"

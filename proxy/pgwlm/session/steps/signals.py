@@ -44,9 +44,10 @@ _REFUSAL: Final = re.compile(rb"pgwlm (\w{5}): ([\w ;,]+)")  # quoted in the err
 _LISTS_BACKENDS: Final = re.compile(rb"pg_stat_(get_)?activity|pg_locks|pg_blocking_pids")
 _GIVES_PID: Final = re.compile(rb"pid\W*?(=\s*(any|[\d$'])|\bin\s*\(\s*[\d$'])|backend\W+\d")
 _PICKS_SESSIONS: Final = re.compile(
-    rb"\b(application_name|(client|wait|state|query|xact|leader)(_\w+)?|backend_(start|x\w+)"
+    rb"\b(application_name|(wait|state|query|xact)(_\w+)?|client_\w+|backend_(start|x\w+)"
     rb"|pg_locks|pg_blocking_pids|limit|fetch)\b"
 )
+_SELECT_LIST_END: Final = re.compile(rb"\b(from|when)\b")
 _DENIED: Final = "pgwlm 42501: permission denied to signal the process of another role"
 _NOT_NOW: Final = Verdict(
     FAILED,
@@ -155,7 +156,7 @@ class Signals:
         text = b"" if request.work is None else request.work.text.lower()
         lists = _LISTS_BACKENDS.search(text) is not None
         are_real = lists and not (request.reads_system_tables or _GIVES_PID.search(text))
-        if are_real and not _PICKS_SESSIONS.search(text):
+        if are_real and not _PICKS_SESSIONS.search(_SELECT_LIST_END.split(text, maxsplit=1)[-1]):
             self._sweeps = [_others_in(pool, context.state.client) for pool in pools.all.values()]
         # An idle client has nothing to cancel, but one who has seen it listed may want it gone.
         may_mean_idle = b"pg_terminate_backend" in text and (lists or self._has_listed_backends)
