@@ -296,6 +296,18 @@ def test_without_samples_only_what_is_known_to_be_heavy_waits():
     assert all(job.running for job in others)
 
 
+def test_a_sleeper_that_is_restarted_as_the_samples_stop_does_not_wait_for_the_flood():
+    server = VirtualServer()
+    server.flood(8, "report", 30)
+    server.run(5)
+    server.sampling = False
+    job = server.submit("poll", 60, cost=0.01)
+    server.run(4)
+    assert job.running
+    server.run(20)
+    assert (job.running, len(job.starts)) == (True, 2)
+
+
 def test_a_flood_of_new_function_calls_gets_ever_fewer_tries_and_shuts_nobody_out():
     server = VirtualServer()
     practised = server.connect()

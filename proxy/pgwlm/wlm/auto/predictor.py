@@ -72,7 +72,7 @@ class Predictor:
         """
         profile, client = self.profile(query), query.client
         if query.stays and was_restarted(query):
-            return False
+            return self.blind and self._may_only_wait(query)
         if query.run.next_fetch >= 0:
             return query.run.next_fetch < TINY_SECONDS or (self.blind and client.mid_work)
         if profile.tiny or profile.sleeps:
@@ -83,11 +83,13 @@ class Predictor:
             return True
         if profile.erratic and client.record.quick >= ESTABLISHED_AFTER and self._looks_tiny(query):
             return True  # the slow runs were other connections'
-        if not self.blind:
-            return False
-        works = profile.samples > 0 or not self.is_cheap(query.cost)
+        return self.blind and (client.mid_work or self._may_only_wait(query))
+
+    def _may_only_wait(self, query: Query) -> bool:
+        """Without samples, a long run alone does not show that it works hard."""
+        works = self.profile(query).samples > 0 or not self.is_cheap(query.cost)
         heavy = works and self.seconds(query) >= BRIEF_SECONDS
-        return client.mid_work or not (heavy or self.wants_plan(query))
+        return not (heavy or self.wants_plan(query))
 
     def is_unknown(self, query: Query) -> bool:
         """Whether there is no evidence against it: a run, or its plan."""
