@@ -67,6 +67,7 @@ class Server:
         self.column = "n"
         self.abilities = 0  # of its functions
         self.may_signal = ["u"]
+        self.listed = []  # the pids that a query of pg_stat_activity finds
         self.defaults = ["10", "5", "{}"]  # the role, the database, and their settings
         self.plan = {**SCAN, "Startup Cost": 0.0, "Total Cost": 1e6, "Plan Rows": 1000}
         self.blocked = []  # a pid, and those that block it
@@ -368,6 +369,10 @@ class Backend:
         server, settings = self.server, self.work.settings
         if "$n$" in sql:
             return [purity_of(sql)]
+        if sql.startswith("SELECT WHERE pg_catalog.concat("):
+            for name, is_copied, value in _LOCAL_SETTING.findall(sql):
+                self._set(name, self._show(value) if is_copied else value, True)
+            return []
         if "prosqlbody" in sql or "pg_get_function_sqlbody" in sql:
             return [[str(server.abilities), ""]]
         if "pg_db_role_setting" in sql:
@@ -405,6 +410,8 @@ class Backend:
             return [1]
         if "pg_signal_backend" in sql:
             return list(server.may_signal)
+        if found := re.search(r"'([ct]):', pg_catalog.int4pl\(0, pid", sql):
+            return [self._signal(found[1], str(pid)) for pid in server.listed]
         if found := re.search(r"'([ct]):', pg_catalog.int4pl\(0, (\d+)", sql):
             answer = self._signal(found[1], found[2])
             return self._finish_cancel(answer) if sql.startswith("DO") else [answer]
@@ -499,6 +506,7 @@ class Backend:
 
 
 _STATEMENT = re.compile(r"(?:\$pgwlm\$.*?\$pgwlm\$|[^;])+")
+_LOCAL_SETTING = re.compile(r"set_config\('([\w.]+)', (pg_catalog.current_setting\()?'([\w.]*)'")
 _SETTING = re.compile(r"(?:SET|SHOW) ?(?P<local>LOCAL )?(?P<name>[\w.]*)[ =]*(?P<value>.*)", re.S)
 
 
