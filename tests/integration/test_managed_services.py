@@ -149,7 +149,7 @@ def test_install_sends_the_password_itself_only_where_it_must(db, gateway, only_
     gateway.refuses_verifiers = only_plain
     db.execute("ALTER DATABASE test SET log_statement = 'ddl'")
     url = connection_url(gateway.port, "postgres", db.name, PASSWORD)
-    secret = "it's a \\secret"
+    secret, start = "it's a \\secret", len(db.cluster.log())
     done = run_pgwlm(
         *("install", "--upstream", url, "--control-role", "fresh"),
         env={"PGWLM_CONTROL_PASSWORD": secret},
@@ -157,7 +157,7 @@ def test_install_sends_the_password_itself_only_where_it_must(db, gateway, only_
     )
     db.connect("fresh", password=secret).execute("TABLE wlm.proxies")
     assert (b"secret" in gateway.heard) == ("no hashed passwords" in done.stderr) == only_plain
-    assert "secret" not in db.cluster.log()
+    assert "secret" not in db.cluster.log()[start:]
 
 
 def test_whoever_created_a_role_is_not_routed_as_its_member(db, proxy, gate):
