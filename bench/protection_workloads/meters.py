@@ -1,7 +1,4 @@
-"""A utility's meter readings: slower dashboards in transactions, and heavy work in functions.
-
-It was written after the last tuning of automatic WLM.
-"""
+"""A utility's meter readings: slower dashboards in transactions, and heavy work in functions."""
 
 from bench.protection_workloads import Workload
 

@@ -275,6 +275,17 @@ def test_nothing_waits_behind_statements_much_longer_than_itself():
     assert server.complete("report", 10).response < 16
 
 
+@pytest.mark.parametrize("length", [0.27, 0.35, 0.45])
+def test_a_slow_dashboard_does_not_wait_for_statements_of_a_second_or_two(length):
+    server = VirtualServer()
+    server.complete("heavy", 1.5, 3), server.complete("panel", length, 3)
+    server.flood(24, "heavy", 1.5)
+    server.run(5)
+    panels = stream(server, 15, "panel", length=length, gap=2.2)
+    server.run(3)
+    assert worst(panels) < 1.5 * length + 0.1
+
+
 def test_a_stream_of_tiny_statements_does_not_starve_heavy_ones():
     server = VirtualServer()
     server.flood(16, UPDATE, 0.004)

@@ -279,9 +279,10 @@ class Scheduler:
                 return
             if self._moved(head):
                 continue
-            light = self.predictor.is_light(head)
-            if not (light or self.capacity.has_room_beside_longer(ticket_of(head).predicted, now)):
-                return
+            if not self.predictor.is_light(head):
+                seconds, is_alone = ticket_of(head).predicted, self.room.is_alone(head)
+                if not self.capacity.has_room_beside_longer(seconds, is_alone, now):
+                    return
             self._admit(head, head.home, line, now, True)
 
     def _dispatch_tries(self, now: float) -> None:

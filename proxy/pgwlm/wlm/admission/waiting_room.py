@@ -139,6 +139,10 @@ class WaitingRoom:
                     moved = True
         return moved
 
+    def is_alone(self, query: Query) -> bool:
+        """Whether no other waiter has its fingerprint."""
+        return len(self.by_profile.get(self._predictor.profile(query), ())) <= 1
+
     def waits_for_lane(self, query: Query) -> bool:
         shortcut = ticket_of(query).shortcut if query.state == WAITING else None
         return shortcut is not None and self._lane.has_line(shortcut.line)

@@ -26,6 +26,7 @@ _PASSING_SECONDS: Final = 1.0  # over which the passing statements are averaged
 _PLACES_PER_PASSING: Final = 4  # so the line has four fifths of the server, or nobody in it
 _MOSTLY: Final = 0.5
 _UNCROWDED_PER_CORE: Final = 2
+_NOTICEABLE_WAIT: Final = 1.0  # seconds
 
 
 class Load:
@@ -62,7 +63,7 @@ class Capacity:
     def has_room_at(self, load: int) -> bool:
         return load == 0 or (load + _ROOM <= self._full() and not self.memory_pressure)
 
-    def has_room_beside_longer(self, seconds: float, now: float) -> bool:
+    def has_room_beside_longer(self, seconds: float, is_alone: bool, now: float) -> bool:
         """Whether the server is full only of statements much longer than one of `seconds`.
 
         Tries count as such. They took no turn, and a flood of them would stop the line for good.
@@ -70,6 +71,8 @@ class Capacity:
         if self.memory_pressure and seconds > SHORT_SECONDS:
             return False
         much_longer = MUCH_LONGER * max(seconds, TINY_SECONDS)
+        if is_alone and seconds < _NOTICEABLE_WAIT:  # a dashboard's query, and no part of a flood
+            much_longer = min(much_longer, max(2 * seconds, _NOTICEABLE_WAIT))
         peers = _ROOM
         for query, load in self.charged.items():
             took_turn = load.predicted > 0 and not load.was_try
