@@ -75,7 +75,7 @@ def test_functions_that_keep_state_pin_a_client_that_writes(two_on_one_backend):
     world, client, other = two_on_one_backend
     world.server.abilities = KEEP_STATE
     assert client.send("INSERT INTO t VALUES (1)") == "C Z:I"
-    other.send(READ)
+    assert other.send(READ) == ""
     world.wait(0.2)
     assert other.read() == ""
 
